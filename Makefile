@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements for pip, such as jax==0.10.0.
+PINS ?=
+# Options for the command that a target runs.
+ARGS ?=
+BIN := $(VENV)/bin
+TORCH_VENV := .venv-torch
+
+.PHONY: demo test lint bench
+.SECONDARY:
+
+demo: $(VENV)/.with-examples
+	$(BIN)/python -m gaussjax.examples.vae $(ARGS)
+
+test: $(VENV)/.with-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy gaussjax
+
+bench: $(VENV)/.with-bench $(TORCH_VENV)/.installed
+	$(BIN)/python -m benchmarks --torch-python $(TORCH_VENV)/bin/python $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	touch $@
+
+# PyTorch has its own environment and process, so that its threads do not meet JAX's.
+TORCH_PYTHON ?= python3
+$(TORCH_VENV)/.installed:
+	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet torch==2.13.0 numpy
+	touch $@
