@@ -1,0 +1,204 @@
+"""Matrices as whole arrays: library calls, and the faster routes around them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import linear_call
+from jaxtyping import Array, Float
+
+from . import blocked, library, reflections, swept
+from .library import Matrix, matmul
+from .tuning import CPU, Tuning, count
+
+Vector = Float[Array, "*#batch dim"]
+Linear = Callable[[Array], Array]
+
+
+def _offsets(like: Matrix) -> Array:
+    """Row minus column, for each entry."""
+    shape = (1,) * (like.ndim - 2) + like.shape[-2:]
+    row, column = (lax.broadcasted_iota(np.int32, shape, like.ndim - i) for i in (2, 1))
+    return row - column
+
+
+def _diagonal(matrix: Matrix) -> Vector:
+    dim = matrix.shape[-1]
+    flat = matrix.reshape(*matrix.shape[:-2], dim * dim)
+    return lax.slice_in_dim(flat, 0, dim * dim, dim + 1, axis=-1)
+
+
+def _on_diagonal(diagonal: Vector) -> Matrix:
+    square = jnp.broadcast_to(diagonal[..., None], (*diagonal.shape, diagonal.shape[-1]))
+    return jnp.where(_offsets(square) == 0, square, 0)
+
+
+def _halved_lower(matrix: Matrix) -> Matrix:
+    """The lower triangular X for which X + Xᵀ is the symmetric `matrix`."""
+    return matrix * (0.5 + 0.5 * jnp.sign(_offsets(matrix)).astype(matrix.dtype))
+
+
+def _with_shared_axes_as_rows(
+    function: Callable[[Matrix, Matrix], Matrix], matrix: Matrix, x: Vector
+) -> Vector:
+    """Calls `function(matrices, rows)` with all the vectors that share each matrix."""
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], x.shape[:-1])
+    shared = [axis for axis in range(len(batch)) if matrix.shape[axis] == 1]
+    last = range(len(batch) - len(shared), len(batch))
+    matrix = jnp.squeeze(matrix, shared)
+    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, x.shape[-1])), shared, last)
+    points = functools.reduce(lambda n, axis: n * batch[axis], shared, 1)
+    result = function(matrix, x.reshape(*matrix.shape[:-2], points, x.shape[-1]))
+    return jnp.moveaxis(result.reshape(*x.shape[:-1], result.shape[-1]), last, shared)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """The `Backend` on JAX arrays."""
+
+    tuning: Tuning
+
+    def map(self, function: Callable[..., Array], *tensors: Array) -> Array:
+        return function(*tensors)
+
+    def identity(self, like: Matrix) -> Matrix:
+        return (_offsets(like) == 0).astype(like.dtype)
+
+    def zeros_like(self, like: Array) -> Array:
+        return jnp.zeros_like(like)
+
+    def transposed(self, matrix: Matrix) -> Matrix:
+        # Alone, a large transposition goes by tiles. Fused, it misses the cache.
+        large = matrix.shape[-1] >= self.tuning.blocked_dim
+        return lax.optimization_barrier(matrix.mT) if large else matrix.mT
+
+    def _linear(self, function: Linear, transpose: Linear, x: Array) -> Array:
+        """`function(x)`, with a transpose that takes fewer passes than JAX's own."""
+        if not self.tuning.guides_fusion:
+            return function(x)
+        return linear_call(lambda _, x: function(x), lambda _, y: transpose(y), (), x)
+
+    def diagonal(self, matrix: Matrix) -> Vector:
+        return self._linear(_diagonal, _on_diagonal, matrix)
+
+    def lower(self, matrix: Matrix, diagonal: Vector) -> Matrix:
+        rest = self._linear(_on_diagonal, _diagonal, diagonal)
+        return jnp.where(_offsets(matrix) > 0, matrix, rest)
+
+    def later_sums(self, x: Vector) -> Vector:
+        shifted = jnp.concatenate([x[..., 1:], jnp.zeros_like(x[..., :1])], -1)
+        return lax.cumsum(shifted, x.ndim - 1, reverse=True)
+
+    def matvec(self, matrix: Matrix, x: Vector) -> Vector:
+        is_alone = set(matrix.shape[:-2] + x.shape[:-1]) <= {1}
+        rows, columns = (count((size,)) for size in matrix.shape[-2:])
+        if is_alone and rows == columns >= self.tuning.paired_dim:
+            return matmul(jnp.stack([x, x], -2), matrix.mT)[..., 0, :]
+        return _with_shared_axes_as_rows(lambda a, rows: matmul(rows, a.mT), matrix, x)
+
+    def gram(self, tall: Matrix) -> Matrix:
+        rows, columns = (count((size,)) for size in tall.shape[-2:])
+        is_thin = 4 < columns <= self.tuning.chunked_columns and rows >= self.tuning.chunked_rows
+        return _chunked_gram(tall) if is_thin else matmul(tall.mT, tall)
+
+    def solve(self, factor: Matrix, x: Vector, transpose: bool = False) -> Vector:
+        solve = functools.partial(self._solve_rows, transpose=transpose)
+        return _with_shared_axes_as_rows(solve, factor, x)
+
+    def _solve_rows(self, factor: Matrix, rows: Matrix, transpose: bool = False) -> Matrix:
+        points, dim = count(rows.shape[-2:-1]), factor.shape[-1]
+        if points < self.tuning.inverted_points_per_dim * dim:
+            return library.solve_rows(factor, rows, transpose)
+        identity = jnp.broadcast_to(self.identity(factor), factor.shape)
+        inverse = library.solve_rows(factor, identity, transpose=True)
+        return matmul(rows, inverse if transpose else inverse.mT)
+
+    def cholesky(self, matrix: Matrix) -> Matrix:
+        many = count(matrix.shape[:-2]) >= self.tuning.swept_members
+        if many and matrix.shape[-1] <= self.tuning.swept_dim:
+            return swept.cholesky(matrix)
+        if matrix.shape[-1] >= self.tuning.blocked_dim:
+            return blocked.cholesky(matrix, self.tuning.block_width)
+        return library.cholesky(matrix)
+
+    def cholesky_tangent(self, factor: Matrix, tangent: Matrix) -> Matrix:
+        def whole(factor: Matrix, tangent: Matrix) -> Matrix:
+            whitened = self._solve_rows(factor, self._solve_rows(factor, tangent).mT)
+            return matmul(factor, _halved_lower(whitened))
+
+        factor, tangent = jnp.broadcast_arrays(factor, tangent)
+        if factor.shape[-1] >= self.tuning.blocked_dim:
+            return blocked.cholesky_tangent(factor, tangent, self.tuning.block_width, whole)
+        return whole(factor, tangent)
+
+    def reorder(self, factor: Matrix, rows: Sequence[int]) -> Matrix:
+        chosen = factor[..., np.asarray(rows), : max(rows) + 1]
+        if len(rows) <= self.tuning.pivoted_dim:
+            return self.extend(jnp.zeros((len(rows), len(rows)), factor.dtype), chosen)
+        return self.triangularize(chosen)
+
+    def triangularize(self, matrix: Matrix, weights: Vector | None = None) -> Matrix:
+        return _triangularize(self, _by_library, matrix, weights)
+
+    def extend(self, factor: Matrix, columns: Matrix) -> Matrix:
+        dim, added = columns.shape[-2], count(columns.shape[-1:])
+        small = max(dim, added // 4) <= self.tuning.pivoted_dim
+        method = _by_reflections if small or 8 * added <= dim else _by_library
+        batch = jnp.broadcast_shapes(factor.shape[:-2], columns.shape[:-2])
+        # The library does best by a small L if the large columns come first.
+        parts = [jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (columns, factor)]
+        return _triangularize(self, method, jnp.concatenate(parts, -1), None)
+
+
+@jax.custom_jvp
+def _chunked_gram(tall: Matrix) -> Matrix:
+    size = CPU.chunk_rows
+
+    def add(i: Array, total: Matrix) -> Matrix:
+        chunk = lax.dynamic_slice_in_dim(tall, i * size, size, tall.ndim - 2)
+        return total + matmul(chunk.mT, chunk)
+
+    chunks = tall.shape[-2] // size
+    rest = tall[..., chunks * size :, :]
+    return lax.fori_loop(0, chunks, add, matmul(rest.mT, rest))
+
+
+@_chunked_gram.defjvp
+def _chunked_gram_jvp(primals: tuple, tangents: tuple) -> tuple:
+    half = matmul(primals[0].mT, tangents[0])
+    return _chunked_gram(*primals), half + half.mT
+
+
+def _by_library(matrix: Matrix) -> Matrix:
+    factor = library.triangular_part(matrix.mT).mT
+    return jnp.where(_diagonal(factor)[..., None, :] < 0, -factor, factor)
+
+
+def _by_reflections(matrix: Matrix) -> Matrix:
+    dim = matrix.shape[-2]
+    return reflections.extend(matrix[..., -dim:], matrix[..., :-dim])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _triangularize(
+    ops: Arrays, method: Callable[[Matrix], Matrix], matrix: Matrix, weights: Vector | None
+) -> Matrix:
+    return method(matrix if weights is None else matrix * jnp.sqrt(weights)[..., None, :])
+
+
+@_triangularize.defjvp
+def _triangularize_jvp(
+    ops: Arrays, method: Callable[[Matrix], Matrix], primals: tuple, tangents: tuple
+) -> tuple:
+    # Written in w, not √w, and without QR's own rule, so that it holds at a zero weight.
+    (matrix, weights), (matrix_dot, weights_dot) = primals, tangents
+    factor = _triangularize(ops, method, matrix, weights)
+    basis, moved = (ops.solve(factor[..., None, :, :], x.mT) for x in (matrix, matrix_dot))
+    if weights is not None:
+        moved = moved * weights[..., None] + 0.5 * basis * weights_dot[..., None]
+    half = matmul(basis.mT, moved)
+    return factor, matmul(factor, _halved_lower(half + half.mT))

@@ -1,0 +1,70 @@
+"""The operations in which every formula is written, once for all sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+# A JAX array for `Arrays`, a NumPy array of `Entry` objects for `Unrolled`. Both have
+# arithmetic, indexing, `.sum`, `.mT` and `.diagonal`, and broadcast over leading axes.
+Tensor = Any
+
+
+class Backend(Protocol):
+    def map(self, function: Callable[..., Any], *tensors: Tensor) -> Tensor:
+        """Applies an elementwise JAX function."""
+        ...
+
+    def identity(self, like: Tensor) -> Tensor:
+        """The identity matrix, with the size, rank and dtype of `like`."""
+        ...
+
+    def zeros_like(self, like: Tensor) -> Tensor:
+        """Zeros, which unrolled arithmetic skips."""
+        ...
+
+    def transposed(self, matrix: Tensor) -> Tensor:
+        """Aᵀ, laid out for elementwise work beside A."""
+        ...
+
+    def diagonal(self, matrix: Tensor) -> Tensor:
+        """The diagonal of a square matrix."""
+        ...
+
+    def lower(self, matrix: Tensor, diagonal: Tensor) -> Tensor:
+        """The triangular matrix with this diagonal and `matrix`'s entries below it."""
+        ...
+
+    def later_sums(self, x: Tensor) -> Tensor:
+        """For each entry of the last axis, the sum of those after it."""
+        ...
+
+    def matvec(self, matrix: Tensor, x: Tensor) -> Tensor:
+        """A x."""
+        ...
+
+    def gram(self, tall: Tensor) -> Tensor:
+        """XᵀX."""
+        ...
+
+    def solve(self, factor: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
+        """L⁻¹ x or L⁻ᵀ x, for a lower triangular L."""
+        ...
+
+    def cholesky(self, matrix: Tensor) -> Tensor:
+        """The factor L of a symmetric matrix, not finite unless that is positive."""
+        ...
+
+    def cholesky_tangent(self, factor: Tensor, tangent: Tensor) -> Tensor:
+        """The lower triangular dL for which dL Lᵀ + L dLᵀ is the symmetric `tangent`."""
+        ...
+
+    def reorder(self, factor: Tensor, rows: Sequence[int]) -> Tensor:
+        """`triangularize` for the given rows of a lower triangular factor."""
+        ...
+
+    def triangularize(self, matrix: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The factor L of A diag(w) Aᵀ, by orthogonal transformations of a wide A."""
+        ...
+
+    def extend(self, factor: Tensor, columns: Tensor) -> Tensor:
+        """The factor of L Lᵀ + X Xᵀ."""
+        ...

@@ -1,0 +1,282 @@
+"""Making and using Cholesky factors.
+
+A factor L is held *packed*: L below the diagonal, log L on it, and anything above it.
+Every finite array is therefore the factor of a positive definite matrix.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .backend import Backend, Tensor
+from .program import kernel
+
+Rows = tuple[int, ...] | range
+
+# A covariance whose correlation matrix has an eigenvalue below this many ulps cannot
+# be told from a singular one. A condition number of 1e6 in float32 leaves 8.
+_SINGULAR_ULPS = 2.5
+_ROUNDING_ULPS = 8
+
+
+def unpacked(ops: Backend, packed: Tensor) -> Tensor:
+    return ops.lower(packed, ops.map(lax.exp, ops.diagonal(packed)))
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    return (x * x).sum(-1)
+
+
+def rounding_noise(root: Float[Array, "*batch dim columns"]) -> Float[Array, "*batch dim"]:
+    """The error that making and triangularising a root may leave in each of its rows."""
+    norms = jnp.sqrt(squared_norm(lax.stop_gradient(root)))
+    return _ROUNDING_ULPS * jnp.finfo(root.dtype).eps * norms
+
+
+def inverse_rows(ops: Backend, factor: Tensor) -> Tensor:
+    """L⁻ᵀ, a square root of the inverse of L Lᵀ."""
+    return ops.solve(factor[..., None, :, :], ops.identity(factor))
+
+
+def repacked(ops: Backend, factor: Tensor, health: Tensor | None = None) -> Tensor:
+    """Packs L. A member whose `health` is not positive gets NaN on its diagonal."""
+    diagonal = ops.diagonal(factor)
+    if health is not None:
+        flag = ops.map(lambda h: lax.select(h > 0, *_one_and_nan(h)), health)
+        diagonal = diagonal * flag[..., None]
+    return ops.lower(factor, ops.map(lax.log, diagonal))
+
+
+def _one_and_nan(like: Array) -> tuple[Array, Array]:
+    return lax.full_like(like, 1), lax.full_like(like, jnp.nan)
+
+
+def _rank_margin(ops: Backend, factor: Tensor, variance: Tensor, tolerance: float) -> Tensor:
+    """Not positive if L, with rows divided by √`variance`, has σ_min ≤ `tolerance`.
+
+    A small pivot is not enough to go by, since rounding errors reach it multiplied by
+    the regression coefficients. One step of inverse iteration, from a vector that leans
+    on the small pivots, bounds σ_min from above: a sound matrix is never refused.
+    """
+    start = ops.map(lax.sqrt, variance) / ops.diagonal(factor)
+    grown = tolerance * ops.solve(factor, start, transpose=True)
+    return (start * start - grown * (grown * variance)).sum(-1)
+
+
+def _average_if_close(entry: Array, mirror: Array, allowed: Array) -> Array:
+    return jnp.where(lax.abs(entry - mirror) <= allowed, 0.5 * (entry + mirror), jnp.nan)
+
+
+def _symmetrize(ops: Backend, matrix: Tensor, *, tolerance: float) -> Tensor:
+    """(A + Aᵀ)/2, with NaN where the two differ by over `tolerance` in correlation."""
+    scale = ops.map(lambda x: lax.sqrt(tolerance * abs(x)), ops.diagonal(matrix))
+    allowed = scale[..., :, None] * scale[..., None, :]
+    return ops.map(_average_if_close, matrix, ops.transposed(matrix), allowed)
+
+
+symmetrize = kernel(2)(_symmetrize)
+
+
+def symmetrize_indefinite(
+    matrix: Float[Array, "*batch dim dim"], tolerance: float
+) -> Float[Array, "*batch dim dim"]:
+    """`symmetrize` where the diagonal may vanish, so each row's largest entry sets the scale."""
+    scale = jnp.sqrt(tolerance * abs(lax.stop_gradient(matrix)).max(-1))
+    return _average_if_close(matrix, matrix.mT, scale[..., :, None] * scale[..., None, :])
+
+
+@kernel(2)
+def _cholesky(ops: Backend, matrix: Tensor, *, asymmetry: float, eps: float) -> Tensor:
+    factor = ops.cholesky(_symmetrize(ops, matrix, tolerance=asymmetry))
+    margin = _rank_margin(ops, factor, ops.diagonal(matrix), (_SINGULAR_ULPS * eps) ** 0.5)
+    return repacked(ops, factor, margin)
+
+
+@kernel(2, 2)
+def cholesky_tangent(ops: Backend, packed: Tensor, tangent: Tensor) -> Tensor:
+    factor = unpacked(ops, packed)
+    moved = ops.cholesky_tangent(factor, 0.5 * (tangent + ops.transposed(tangent)))
+    return ops.lower(moved, ops.diagonal(moved) / ops.diagonal(factor))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def cholesky(
+    matrix: Float[Array, "*batch dim dim"], asymmetry: float
+) -> Float[Array, "*batch dim dim"]:
+    """The packed factor; NaN if the matrix is not symmetric and positive definite."""
+    return _cholesky(matrix, asymmetry=asymmetry, eps=float(jnp.finfo(matrix.dtype).eps))
+
+
+@cholesky.defjvp
+def _cholesky_jvp(asymmetry: float, primals: tuple, tangents: tuple) -> tuple:
+    packed = cholesky(*primals, asymmetry)
+    return packed, cholesky_tangent(packed, *tangents)
+
+
+@kernel(2)
+def pack(ops: Backend, factor: Tensor) -> Tensor:
+    """Packs L, negating columns with a negative diagonal; NaN unless L is a factor."""
+    signs = ops.map(lax.sign, ops.diagonal(factor))
+    above = ops.lower(ops.transposed(factor), ops.zeros_like(signs))
+    flaws = ops.map(lax.abs, above).sum(-1).sum(-1) + _zero_if_finite(ops, factor)
+    regular = ops.map(lax.abs, signs).sum(-1) - (factor.shape[-1] - 1.0)
+    health = regular - ops.map(lax.sign, flaws)
+    return repacked(ops, factor * signs[..., None, :], health)
+
+
+def zero_or_nan(x: Array) -> Array:
+    """0, or NaN in place of NaN and ∞. Added to a result, it passes a flaw on."""
+    return 0 * lax.stop_gradient(x)
+
+
+@kernel(1)
+def zero_if_finite(ops: Backend, x: Tensor) -> Tensor:
+    """NaN if the vector holds NaN or ∞. A sum is faster than a reduction of booleans."""
+    return ops.map(zero_or_nan, x).sum(-1)
+
+
+def _zero_if_finite(ops: Backend, matrix: Tensor) -> Tensor:
+    return zero_if_finite.formula(ops, matrix).sum(-1)
+
+
+@kernel(2)
+def zero_if_sound(ops: Backend, packed: Tensor) -> Tensor:
+    """NaN if the factor holds NaN or ∞."""
+    return _zero_if_finite(ops, ops.lower(packed, ops.diagonal(packed)))
+
+
+def all_finite(x: Float[Array, "*batch dim"]) -> Bool[Array, "*batch"]:
+    return zero_if_finite(lax.stop_gradient(x)) == 0
+
+
+@kernel(2)
+def root(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
+    """L, or L⁻ᵀ."""
+    factor = unpacked(ops, packed)
+    return inverse_rows(ops, factor) if inverse else factor
+
+
+@kernel(2)
+def expand(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
+    """L Lᵀ, or its inverse."""
+    rows = root.formula(ops, packed, inverse=inverse)
+    return ops.matvec(rows[..., None, :, :], rows)
+
+
+@kernel(2)
+def log_determinant(ops: Backend, packed: Tensor) -> Tensor:
+    """log det L Lᵀ."""
+    return 2.0 * ops.diagonal(packed).sum(-1)
+
+
+@kernel(2, 1, unroll_shared=False)
+def apply_factor(
+    ops: Backend, packed: Tensor, x: Tensor, *, transpose: bool, inverse: bool
+) -> Tensor:
+    """L x, Lᵀ x, L⁻¹ x or L⁻ᵀ x."""
+    factor = unpacked(ops, packed)
+    if inverse:
+        return ops.solve(factor, x, transpose)
+    return ops.matvec(factor.mT if transpose else factor, x)
+
+
+@kernel(2, 1, unroll_shared=False)
+def apply_matrix(ops: Backend, packed: Tensor, x: Tensor, *, inverse: bool) -> Tensor:
+    """L Lᵀ x, or (L Lᵀ)⁻¹ x."""
+    apply = functools.partial(apply_factor.formula, ops, packed, inverse=inverse)
+    return apply(apply(x, transpose=not inverse), transpose=inverse)
+
+
+@kernel(2, 1, unroll_shared=False)
+def matvec(ops: Backend, matrix: Tensor, x: Tensor) -> Tensor:
+    """A x, without copying an A that several vectors share."""
+    return ops.matvec(matrix, x)
+
+
+# For a matrix that no unrolled kernel has made, with which it could have fused.
+plain_matvec = kernel(2, 1, unrolls=False)(matvec.formula)
+
+
+@kernel(2)
+def triangularize(ops: Backend, matrix: Tensor) -> Tensor:
+    """The packed factor of A Aᵀ, for a wide A of full rank."""
+    return repacked(ops, ops.triangularize(matrix))
+
+
+@kernel(2, 1)
+def triangularize_weighted(ops: Backend, matrix: Tensor, weights: Tensor) -> Tensor:
+    """The packed factor of A diag(w) Aᵀ."""
+    return repacked(ops, ops.triangularize(matrix, weights))
+
+
+@kernel(2, 2)
+def extend(ops: Backend, packed: Tensor, columns: Tensor) -> Tensor:
+    """The packed factor of L Lᵀ + X Xᵀ, in which a large X does not swamp L."""
+    return repacked(ops, ops.extend(unpacked(ops, packed), columns))
+
+
+@kernel(2, 2)
+def compose(ops: Backend, left: Tensor, right: Tensor) -> Tensor:
+    """The product of two factors, packed."""
+    product = ops.matvec(unpacked(ops, right).mT[..., None, :, :], unpacked(ops, left))
+    return ops.lower(product, ops.diagonal(left) + ops.diagonal(right))
+
+
+@kernel(2, 1)
+def _margin(ops: Backend, packed: Tensor, variance: Tensor, *, tolerance: float) -> Tensor:
+    return _rank_margin(ops, unpacked(ops, packed), variance, tolerance)
+
+
+def has_full_rank(
+    packed: Float[Array, "*batch dim dim"], noise: Float[Array, "*batch dim"]
+) -> Bool[Array, "*batch"]:
+    """Whether errors of size `noise` in the rows of L cannot account for a pivot."""
+    eps = float(jnp.finfo(noise.dtype).eps)
+    return _margin(*lax.stop_gradient((packed, (noise / eps) ** 2)), tolerance=eps) > 0
+
+
+@kernel(2, 1, unroll_shared=False)
+def apply_block(ops: Backend, packed: Tensor, x: Tensor, *, rows: Rows, columns: Rows) -> Tensor:
+    """The block of L Lᵀ on `rows` and `columns`, times x."""
+    factor = unpacked(ops, packed)
+    half = ops.matvec(factor[..., np.asarray(columns), :].mT, x)
+    return ops.matvec(factor[..., np.asarray(rows), :], half)
+
+
+@kernel(2, 0)
+def scale_matrix(ops: Backend, matrix: Tensor, factor: Tensor) -> Tensor:
+    return matrix * factor[..., None, None]
+
+
+@kernel(1, 0, is_final=True)
+def scale_vector(ops: Backend, x: Tensor, factor: Tensor) -> Tensor:
+    return x * factor[..., None]
+
+
+@kernel(1)
+def take(ops: Backend, x: Tensor, *, rows: Rows) -> Tensor:
+    return x[..., np.asarray(rows)]
+
+
+@kernel(2)
+def reorder(ops: Backend, packed: Tensor, *, rows: Rows) -> Tensor:
+    """The packed factor of the submatrix on `rows`, in their order."""
+    if rows == range(len(rows)):
+        return packed[..., : len(rows), : len(rows)]
+    return repacked(ops, ops.reorder(unpacked(ops, packed), rows))
+
+
+@kernel(2)
+def eliminate(ops: Backend, packed: Tensor, *, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+    """The packed factor of C − B A⁻¹ Bᵀ, and B A⁻¹.
+
+    In the order `rows`, L Lᵀ is [[A, Bᵀ], [B, C]], and A has `count` rows.
+    """
+    factor = unpacked(ops, packed)
+    factor = factor if rows == range(len(rows)) else ops.reorder(factor, rows)
+    head, below = factor[..., None, :count, :count], factor[..., count:, :count]
+    return repacked(ops, factor[..., count:, count:]), ops.solve(head, below, transpose=True)

@@ -1,0 +1,81 @@
+"""Calls into BLAS and LAPACK, or the device's own libraries."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from . import tuning
+
+Matrix = Float[Array, "*#batch rows columns"]
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B at full precision; a GPU would otherwise round the operands to TF32."""
+    if a.ndim > 1 and tuning.count(a.shape[-1:]) >= tuning.LONG_SUM:
+        few, most = sorted(map(tuning.count, (a.shape[-2:-1], b.shape[-1:])))
+        if few == 1 or most <= 4:
+            return (a.mT[..., None] * b[..., None, :]).sum(-3)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _call(routine: Callable[..., Any], weight: float, *matrices: Matrix) -> Any:
+    """A routine that costs up to `weight` operations for each entry of its last operand.
+
+    On a CPU it takes a batch in turns that stay within `tuning.UNTHREADED_WORK`.
+    """
+    batch = matrices[0].shape[:-2]
+    cost = max(1, weight * tuning.count(matrices[-1].shape[-2:]))
+    if tuning.count(batch) == 1 or tuning.count(batch) * cost < tuning.UNTHREADED_WORK:
+        return routine(*matrices)
+
+    def in_turns(*matrices: Matrix) -> Any:
+        members = [lax.collapse(matrix, 0, len(batch)) for matrix in matrices]
+        turn = max(1, int(tuning.UNTHREADED_WORK // cost))
+        results = lax.map(lambda member: routine(*member), members, batch_size=turn)
+        return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+
+    return lax.platform_dependent(*matrices, cpu=in_turns, default=routine)
+
+
+def solve_rows(factor: Matrix, rows: Matrix, transpose: bool = False) -> Matrix:
+    """L⁻¹ x, or L⁻ᵀ x, for each row x."""
+
+    def solve(factor: Matrix, rows: Matrix) -> Matrix:
+        options = {"left_side": True, "lower": True, "transpose_a": transpose}
+        return lax.linalg.triangular_solve(factor, rows.mT, **options).mT
+
+    return _call(solve, factor.shape[-1], factor, rows)
+
+
+def cholesky(matrix: Matrix) -> Matrix:
+    # The matrix is symmetric, and its transpose is already in LAPACK's order.
+    size = matrix.shape[-1]
+    return _call(lambda a: lax.linalg.cholesky(a.mT, symmetrize_input=False), size / 2, matrix)
+
+
+def triangular_part(tall: Matrix) -> Matrix:
+    """R of the QR decomposition, by a tree of short ones: error grows with length."""
+    *batch, rows, columns = tall.shape
+    block = max(256, 8 * columns)
+    if isinstance(rows, int) and rows > 2 * block:
+        padded = jnp.pad(tall, [*[(0, 0)] * len(batch), (0, -rows % block), (0, 0)])
+        blocks = padded.reshape(*batch, -(-rows // block), block, columns)
+        return triangular_part(lax.collapse(triangular_part(blocks), -3, -1))
+    return _call(lambda a: jnp.linalg.qr(a, mode="r"), 2 * columns, tall)
+
+
+def orthonormal_basis(tall: Matrix) -> Matrix:
+    return _call(lambda a: jnp.linalg.qr(a).Q, 4 * tall.shape[-1], tall)
+
+
+def singular_values(matrix: Matrix) -> tuple[Matrix, Array, Matrix]:
+    size = matrix.shape[-1]
+    return _call(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)), 40 * size, matrix)
+
+
+def eigenvalues(matrix: Matrix) -> tuple[Array, Matrix]:
+    return _call(lambda a: tuple(jnp.linalg.eigh(a)), 40 * matrix.shape[-1], matrix)

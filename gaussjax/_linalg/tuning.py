@@ -1,0 +1,84 @@
+"""The one table of thresholds that decides which algorithm runs.
+
+The CPU figures come from `make bench`. Other platforms take only the loop-free
+unrolled code and otherwise the library call.
+"""
+
+import dataclasses
+import math
+import os
+import sys
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Thresholds for one kind of device. A zero size switches a path off."""
+
+    # Scalar arithmetic that XLA fuses over the batch. Compile time grows as d³, so
+    # small batches take it only for tiny matrices.
+    unrolled_dim: int = 8
+    unrolled_members: int = 64
+    always_unrolled_dim: int = 2
+    # The derivative of a matrix that all members share is a matrix product beyond this.
+    unrolled_shared_tangent_dim: int = 4
+    # A factor shared by this many points per coordinate is inverted once.
+    inverted_points_per_dim: int = 4
+    # Column sweeps with the batch axis last.
+    swept_dim: int = 0
+    swept_members: int = 48
+    # See fusion.py: loops this long are shared among threads, in equal parts.
+    guides_fusion: bool = False
+    even_multiple: int = 1
+    threaded_members: int = 2000
+    # Block columns joined by matrix products, with LAPACK only on the diagonal.
+    blocked_dim: float = math.inf
+    block_width: int = 128
+    # A lone vector is doubled, since in a `scan` XLA's matrix-vector loop may cross the
+    # matrix's layout and run seven times slower than a library product.
+    paired_dim: float = math.inf
+    # XᵀX of a long thin X, summed over chunks that stay in the cache.
+    chunked_columns: int = 0
+    chunked_rows: int = 100_000
+    chunk_rows: int = 4096
+    # A loop of pivoted reflections in place of the library's QR, for accuracy.
+    pivoted_dim: int = 16
+    # An update takes this many observations one at a time, the fewest without a loop.
+    inlined_observations: int = 4
+    serial_observations: int = 16
+    dims_per_serial_observation: int = 32
+
+
+def _thread_multiple() -> int:
+    """XLA shares a loop among all cores, or their square root if memory limits it."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return math.lcm(cores, math.ceil(cores**0.5))
+
+
+# Above this many operations, older releases of jaxlib hand a batch of LAPACK calls to the
+# thread pool and block on it. Once as many are in flight as there are cores, that hangs.
+UNTHREADED_WORK = math.inf if jax.__version_info__ >= (0, 12) else 199_000
+
+# A thin matrix product adds its terms one by one, and a million cost it three digits.
+# From this length it is written as a reduction, which adds them in a tree.
+LONG_SUM = 16_384
+
+PORTABLE = Tuning()
+# Slicing or flattening a sharded batch would gather it onto every device.
+SHARDED_CPU = Tuning(blocked_dim=300)
+CPU = dataclasses.replace(
+    SHARDED_CPU,
+    # Older releases drop the barriers on which the sweep depends, and it is slower.
+    swept_dim=40 if jax.__version_info__ >= (0, 12) else 0,
+    paired_dim=64,
+    chunked_columns=16,
+    guides_fusion=True,
+    even_multiple=_thread_multiple(),
+)
+
+
+def count(shape: tuple[int, ...]) -> int:
+    """The number of members in a batch; 1 if `jax.export` keeps it symbolic."""
+    members = math.prod(shape)
+    return members if isinstance(members, int) else 1
