@@ -1,0 +1,59 @@
+"""The multivariate Gaussian for JAX, in moment form and in information form."""
+
+from . import diffusion, nn
+from ._checks import runtime_checks
+from ._distributions.base import AbstractGaussian
+from ._distributions.divergences import (
+    cross_entropy,
+    kl_divergence,
+    kl_terms,
+    mutual_information,
+    wasserstein_squared,
+)
+from ._distributions.gaussian import Gaussian
+from ._distributions.information import InformationGaussian
+from ._distributions.joining import concatenate, stack
+from ._distributions.linear import LinearGaussian
+from ._distributions.moments import Moments
+from ._distributions.normal import Normal
+from ._distributions.potential import GaussianPotential
+from ._distributions.product import product
+from ._matrices.base import AbstractMatrix
+from ._matrices.block_diagonal import BlockDiagonal
+from ._matrices.dense import Dense
+from ._matrices.diagonal import Diagonal
+from ._matrices.inverse import Inverse
+from ._matrices.isotropic import Isotropic
+from ._matrices.kronecker import Kronecker
+from ._matrices.low_rank import LowRank
+from ._matrices.singular import Singular
+
+__all__ = [
+    "AbstractGaussian",
+    "AbstractMatrix",
+    "BlockDiagonal",
+    "Dense",
+    "Diagonal",
+    "Gaussian",
+    "GaussianPotential",
+    "InformationGaussian",
+    "Inverse",
+    "Isotropic",
+    "Kronecker",
+    "LinearGaussian",
+    "LowRank",
+    "Moments",
+    "Normal",
+    "Singular",
+    "concatenate",
+    "cross_entropy",
+    "diffusion",
+    "kl_divergence",
+    "kl_terms",
+    "mutual_information",
+    "nn",
+    "product",
+    "runtime_checks",
+    "stack",
+    "wasserstein_squared",
+]
