@@ -1,0 +1,1 @@
+"""Programs to run as `python -m gaussjax.examples.NAME`; they need the `examples` extra."""
