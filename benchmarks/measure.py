@@ -1,0 +1,131 @@
+"""Measuring one row: compile everyone, compare their answers, then time them in turns."""
+
+import functools
+import pickle
+import statistics
+import subprocess
+import time
+
+import jax
+import numpy as np
+
+from . import contenders, rows
+from .cases import OURS
+from .timing import sample_times
+
+ROUNDS = 10
+SECONDS_A_TURN = 0.03
+# A peer this many times slower than another in the first round cannot be the fastest.
+HOPELESS = 1.6
+TORCH = ("PyTorch", "broadcast")
+
+
+class Torch:
+    def __init__(self, python):
+        command = [python, "-m", "benchmarks.torch_worker"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.version = pickle.load(self.process.stdout)
+
+    def ask(self, request):
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def close(self):
+        self.process.communicate(pickle.dumps(None))
+
+
+def with_gradient(function, positions):
+    def total(*arguments):
+        results = jax.tree.leaves(function(*arguments))
+        # Several results are squared, or the gradient of a mean would be a constant.
+        return results[0].sum() if len(results) == 1 else sum((x**2).sum() for x in results)
+
+    return jax.value_and_grad(total, positions)
+
+
+def _prepare(row, parameters, data):
+    """Each contender's call, and what it cost to compile."""
+    keys = [jax.random.key(0)] if row.work.endswith("sample") else []
+    arguments = jax.device_put([*keys, *parameters, *data])
+    if row.work == "eager":
+        return contenders.eager_calls(row, *arguments), {}
+    calls, costs = {}, {}
+    for who, function in contenders.functions(row).items():
+        if who[0] == "SciPy":
+            calls[who] = functools.partial(function, *parameters, *data)
+            continue
+        if row.gradient:
+            function = with_gradient(function, tuple(range(len(keys), len(keys + parameters))))
+        jax.clear_caches()
+        start = time.perf_counter()
+        compiled = jax.jit(function).lower(*arguments).compile()
+        costs[who] = {
+            "compile_s": time.perf_counter() - start,
+            "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+        }
+        calls[who] = functools.partial(compiled, *arguments)
+    return calls, costs
+
+
+def _check_draws(row, draws, mean, matrix):
+    covariance = matrix if row.form == "moment" else np.linalg.inv(matrix)
+    error = 8 * covariance.max() / row.count**0.5
+    np.testing.assert_allclose(np.mean(draws, 0), mean, atol=error)
+    np.testing.assert_allclose(np.cov(draws.T), covariance, atol=error)
+
+
+def _check_answers(row, answers, parameters):
+    if row.work == "sample":
+        return _check_draws(row, np.float64(answers[OURS, "broadcast"][0]), *parameters)
+    for who, answer in answers.items():
+        for a, b in zip(answers[OURS, "broadcast"], answer, strict=True):
+            a, b = np.asarray(a), np.asarray(b)
+            if row.gradient and a.ndim > 1 and a.shape[-1] == a.shape[-2]:
+                # Only the symmetric part of the gradient of a symmetric matrix is defined.
+                a, b = a + a.mT, b + b.mT
+            if not abs(a - b).max() <= 2e-3 * abs(b).max():
+                raise AssertionError(f"{row.name}: {who} disagrees with {OURS}")
+
+
+def _median_times(timers):
+    times = {who: timer(SECONDS_A_TURN) for who, timer in timers.items()}
+    best = min(min(times[who]) for who in times if who[0] not in (OURS, TORCH[0]))
+    for _ in range(ROUNDS - 1):
+        for who, timer in timers.items():
+            if who[0] == OURS or min(times[who]) < HOPELESS * best:
+                times[who] += timer(SECONDS_A_TURN)
+    return {who: statistics.median(times[who]) for who in times}
+
+
+def measure(row, torch):
+    parameters, data = rows.inputs(row)
+    calls, costs = _prepare(row, parameters, data)
+    answers = {who: jax.tree.leaves(call()) for who, call in calls.items()}
+    timers = {
+        who: functools.partial(sample_times, lambda call=call: jax.block_until_ready(call()))
+        for who, call in calls.items()
+    }
+    if torch and (row.work in ("batch", "points", "kl") or row.work.startswith("low_rank")):
+        answers[TORCH] = torch.ask((row.work, row.form, row.gradient, parameters, data))
+        timers[TORCH] = torch.ask
+    _check_answers(row, answers, parameters)
+    medians = _median_times(timers)
+
+    entries = [
+        {"library": who[0], "way": who[1], "ms": 1e3 * median, **costs.get(who, {})}
+        for who, median in medians.items()
+    ]
+    entries.sort(key=lambda entry: entry["ms"])
+    ours = [entry for entry in entries if entry["library"] == OURS][-1]
+    peers = [entry for entry in entries if entry["library"] != OURS]
+    jax_peer = next(entry for entry in peers if entry["library"] != TORCH[0])
+    return {
+        "row": row.name,
+        "floor": row.floor,
+        "ratio": peers[0]["ms"] / ours["ms"],
+        "jax_ratio": jax_peer["ms"] / ours["ms"],
+        "ours": ours,
+        "peer": peers[0],
+        "all": entries,
+    }

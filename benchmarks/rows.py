@@ -1,0 +1,127 @@
+"""What is timed, on which inputs, and the least ratio that each row should reach."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from . import algebra, models  # noqa: F401  They fill CASES.
+from .cases import CASES
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    work: str
+    count: int
+    dim: int
+    floor: float
+    form: str = "moment"
+    gradient: bool = False
+
+    @property
+    def name(self):
+        kind = " gradient" if self.gradient else ""
+        return f"{self.work} {self.count} x {self.dim} {self.form}{kind}"
+
+
+# Work, count, dimensions, and the floors for the value and for value with gradient.
+_TABLE = [
+    ("batch", 61_003, (2, 3, 4), 10, 8),
+    ("batch", 29_501, (5, 7, 8), 4, 3),
+    ("batch", 8_111, (9, 14, 16), 2, 2),
+    ("batch", 2_039, (23, 30, 61), 1, 1),
+    ("points", 903_001, (3,), 5, 3),
+    ("points", 301_007, (8,), 2, 2),
+    ("points", 99_013, (60,), 2, 2),
+    ("points", 1, (1_907,), 1, 2),
+    ("kl", 30_211, (6,), 4, 3),
+    ("condition", 30_211, (6,), 4, 3),
+    ("sample", 203_003, (3, 8, 61), 1 / 1.25, None),
+    *(
+        (f"diagonal_{term}", count, (dim,), 1 / 1.1, 1 / 1.1)
+        for term in ("sample", "kl", "log_prob")
+        for count, dim in ((250, 20), (8_210, 50))
+    ),
+    ("eager", 1, (3,), 5, None),
+    ("scan", 211, (301,), 1, None),
+    *(
+        (work, count, (dim,), case.floor, case.floor if case.gradient else None)
+        for work, case in CASES.items()
+        for count, dim in case.sizes
+    ),
+]
+
+
+def _forms(work):
+    return (
+        ("moment",) if work.startswith("diagonal") or work in CASES else ("moment", "information")
+    )
+
+
+def all_rows(scale=1.0):
+    """Every row; `scale` changes the counts, to try sizes that nothing was tuned on."""
+    return [
+        Row(work, math.ceil(count * scale) if count > 1 else 1, dim, floor, form, gradient)
+        for work, count, dims, *floors in _TABLE
+        for dim in dims
+        for form in _forms(work)
+        for gradient, floor in zip((False, True), floors, strict=True)
+        if floor is not None
+    ]
+
+
+def given_coordinates(dim):
+    """What a conditioning row observes: not a leading block, which needs no reordering."""
+    return list(range(1, dim, 2))
+
+
+class Inputs:
+    """Seeded float32 arrays."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def normal(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def positive(self, *shape):
+        return 0.5 + self.rng.random(shape, np.float32)
+
+    def gaussian(self, dim, *batch):
+        root = self.normal(*batch, dim, dim)
+        matrix = root @ root.mT / dim + np.eye(dim, dtype=np.float32)
+        return [self.normal(*batch, dim), (matrix + matrix.mT) / 2]
+
+    def low_rank(self, dim, rank, *batch):
+        return [
+            self.normal(*batch, dim),
+            self.positive(*batch, dim),
+            self.normal(*batch, dim, rank),
+        ]
+
+
+def inputs(row):
+    """The parameters, which a gradient row differentiates, and the data."""
+    source, count, dim = Inputs(), row.count, row.dim
+    if row.work in CASES:
+        return CASES[row.work].make(source, count, dim)[:2]
+    normal, gaussian = source.normal, functools.partial(source.gaussian, dim)
+    match row.work:
+        case "batch":
+            return gaussian(count), [normal(count, dim)]
+        case "points" | "scan":
+            return gaussian(), [normal(count, dim)]
+        case "eager":
+            return gaussian(), [normal(dim)]
+        case "kl":
+            return gaussian(count) + gaussian(count), []
+        case "condition":
+            return gaussian(count), [normal(count, len(given_coordinates(dim)))]
+        case "sample":
+            return gaussian(), []
+        case "diagonal_sample" | "diagonal_kl":
+            return [normal(count, dim), normal(count, dim)], []
+        case "diagonal_log_prob":
+            return [normal(count, dim), normal(count, dim)], [normal(count, dim)]
+    raise ValueError(row.work)
