@@ -1,6 +1,6 @@
 """The multivariate Gaussian for JAX, in moment form and in information form."""
 
-from . import diffusion, nn
+from . import diffusion, gp, kalman, nn, regression
 from ._checks import runtime_checks
 from ._distributions.base import AbstractGaussian
 from ._distributions.divergences import (
@@ -14,10 +14,14 @@ from ._distributions.gaussian import Gaussian
 from ._distributions.information import InformationGaussian
 from ._distributions.joining import concatenate, stack
 from ._distributions.linear import LinearGaussian
+from ._distributions.mixture import Mixture
 from ._distributions.moments import Moments
 from ._distributions.normal import Normal
 from ._distributions.potential import GaussianPotential
 from ._distributions.product import product
+from ._inference.gibbs import gibbs
+from ._inference.laplace import laplace
+from ._inference.mixtures import fit_mixture
 from ._matrices.base import AbstractMatrix
 from ._matrices.block_diagonal import BlockDiagonal
 from ._matrices.dense import Dense
@@ -42,17 +46,24 @@ __all__ = [
     "Kronecker",
     "LinearGaussian",
     "LowRank",
+    "Mixture",
     "Moments",
     "Normal",
     "Singular",
     "concatenate",
     "cross_entropy",
     "diffusion",
+    "fit_mixture",
+    "gibbs",
+    "gp",
+    "kalman",
     "kl_divergence",
     "kl_terms",
+    "laplace",
     "mutual_information",
     "nn",
     "product",
+    "regression",
     "runtime_checks",
     "stack",
     "wasserstein_squared",

@@ -70,6 +70,14 @@ def as_arrays(**named: Any) -> list[Array]:
     return [as_array(values, name, dtype) for name, values in named.items()]
 
 
+def as_scalar(number: Values, name: str, dtype: DTypeLike) -> Array:
+    """A setting, which may be traced and has no say in the dtype."""
+    array = as_array(number, name, dtype).astype(dtype)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}.")
+    return array
+
+
 def as_shape(shape: int | Sequence[int], name: str) -> Shape:
     sizes = tuple(shape) if isinstance(shape, Sequence | np.ndarray) else (shape,)
     return tuple(as_size(size, f"Each size in {name}", least=0) for size in sizes)

@@ -8,7 +8,7 @@ from jaxtyping import Array, DTypeLike, Float
 
 from .._batch import joint_shape
 from .._checks import Faults, checked, not_finite, poison
-from .._inputs import Values, as_array, check_event, common_dtype
+from .._inputs import Values, as_array, as_scalar, check_event, common_dtype
 from .._linalg import factors
 from .._matrices import dense, singular
 from .._matrices.base import AbstractMatrix, Scalar, Vector
@@ -40,13 +40,6 @@ def as_rows(
         check_event(weights, x.shape[-2], "weights")
         joint_shape(x=x.shape[:-2], weights=weights.shape[:-1])
     return x, weights
-
-
-def as_ddof(ddof: float, dtype: DTypeLike) -> Array:
-    array = as_array(ddof, "ddof", dtype).astype(dtype)
-    if array.ndim:
-        raise ValueError(f"ddof must be a scalar, got shape {array.shape}.")
-    return array
 
 
 class Centred(NamedTuple):
@@ -104,7 +97,7 @@ def estimate(
             f"A covariance in {dim} dimensions needs more than {dim} rows, got x of shape "
             f"{x.shape}. Pass allow_singular=True for a singular one."
         )
-    return _estimate(x, weights, as_ddof(ddof, dtype), allow_singular=allow_singular)
+    return _estimate(x, weights, as_scalar(ddof, "ddof", dtype), allow_singular=allow_singular)
 
 
 @checked

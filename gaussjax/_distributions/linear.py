@@ -171,16 +171,11 @@ class LinearGaussian(AbstractBatch):
     def _update(
         self, prior: AbstractGaussian, y: Outputs, mask: Array | None
     ) -> tuple[Update, Faults]:
-        y, matrix, offset, noise = self._points(y, "y", -2), self.matrix, self._offset(), self.noise
+        y = self._points(y, "y", -2)
         shapes = {"the LinearGaussian": self.batch_shape, "prior": prior.batch_shape}
         joint_shape(**shapes, y=y.shape[:-1], **({} if mask is None else {"mask": mask.shape[:-1]}))
-        surplus = jnp.zeros((), y.dtype)
-        if mask is not None:
-            # A gap is an observation of standard noise alone, whose density is taken out.
-            y, mask = observed(y, mask)
-            matrix, offset, noise = matrix * mask[..., None], offset * mask, noise.masked(mask)
-            surplus = (~mask).sum(-1).astype(y.dtype) * LOG_TAU / 2
-        posterior, log_evidence = bayes.update(prior, matrix, noise, y, offset)
+        seen, y, surplus = self._without_gaps(y, mask)
+        posterior, log_evidence = bayes.update(prior, seen.matrix, seen.noise, y, seen._offset())
         valid = self.is_valid & prior.is_valid & factors.all_finite(y)
         posterior = posterior._of(poison(posterior.vector, valid, 1), posterior.matrix)
         return Update(posterior, poison(log_evidence + surplus, valid)), lambda: {
@@ -188,6 +183,17 @@ class LinearGaussian(AbstractBatch):
                 ~factors.all_finite(y)
             )
         }
+
+    def _without_gaps(
+        self, y: Outputs, mask: Array | None
+    ) -> tuple["LinearGaussian", Outputs, Scalar]:
+        """A gap becomes an observation of standard noise alone, and its log-density a surplus."""
+        if mask is None:
+            return self, y, jnp.zeros((), y.dtype)
+        y, mask = observed(y, mask)
+        offset = None if self.offset is None else self.offset * mask
+        seen = from_parts(self.matrix * mask[..., None], offset, self.noise.masked(mask))
+        return seen, y, (~mask).sum(-1).astype(y.dtype) * LOG_TAU / 2
 
     def then(self, other: "LinearGaussian") -> "LinearGaussian":
         """p(z | x), where this is p(y | x) and `other` is p(z | y).

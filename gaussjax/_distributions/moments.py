@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from .._batch import AbstractBatch, assemble, joint_shape
 from .._checks import Faults, checked, compiled, poison
-from .._inputs import Shape, Values, as_size, check_event, common_dtype
+from .._inputs import Shape, Values, as_scalar, as_size, check_event, common_dtype
 from .._linalg import factors, running
 from .._matrices import dense, singular
 from .._matrices.base import AbstractMatrix, Scalar, Square, Vector
@@ -104,7 +104,7 @@ class Moments(AbstractBatch):
 
     def to_gaussian(self, ddof: float = 0, *, allow_singular: bool = False) -> Gaussian:
         """What `Gaussian.fit` gives for all the rows; the divisor is `count` − `ddof`."""
-        return self._to_gaussian(fitting.as_ddof(ddof, self.dtype), allow_singular=allow_singular)
+        return self._to_gaussian(as_scalar(ddof, "ddof", self.dtype), allow_singular=allow_singular)
 
     @checked
     def _to_gaussian(self, ddof: Array, *, allow_singular: bool) -> tuple[Gaussian, Faults]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from . import blocked, library, reflections, swept
 from .library import Matrix, matmul
-from .tuning import CPU, Tuning, count
+from .tuning import CPU, Tuning, count, work
 
 Vector = Float[Array, "*#batch dim"]
 Linear = Callable[[Array], Array]
@@ -90,10 +90,16 @@ class Arrays:
         return jnp.where(_offsets(matrix) > 0, matrix, rest)
 
     def later_sums(self, x: Vector) -> Vector:
+        if work((*x.shape, x.shape[-1])) <= self.tuning.summed_terms:
+            terms = jnp.broadcast_to(x[..., None, :], (*x.shape, x.shape[-1]))
+            return jnp.where(_offsets(terms) < 0, terms, 0).sum(-1)
         shifted = jnp.concatenate([x[..., 1:], jnp.zeros_like(x[..., :1])], -1)
         return lax.cumsum(shifted, x.ndim - 1, reverse=True)
 
     def matvec(self, matrix: Matrix, x: Vector) -> Vector:
+        vectors = x[..., None, :]
+        if work(jnp.broadcast_shapes(matrix.shape, vectors.shape)) <= self.tuning.summed_terms:
+            return (matrix * vectors).sum(-1)
         is_alone = set(matrix.shape[:-2] + x.shape[:-1]) <= {1}
         rows, columns = (count((size,)) for size in matrix.shape[-2:])
         if is_alone and rows == columns >= self.tuning.paired_dim:

@@ -66,5 +66,5 @@ class Backend(Protocol):
         ...
 
     def extend(self, factor: Tensor, columns: Tensor) -> Tensor:
-        """The factor of L Lᵀ + X Xᵀ."""
+        """The factor of L Lᵀ + X Xᵀ. It has a derivative only at full rank."""
         ...

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from .backend import Backend, Tensor
 from .program import kernel
+from .tuning import SHORT_SUM
 
 Rows = tuple[int, ...] | range
 
@@ -29,6 +30,11 @@ def unpacked(ops: Backend, packed: Tensor) -> Tensor:
 
 def squared_norm(x: Tensor) -> Tensor:
     return (x * x).sum(-1)
+
+
+def short_sum(x: Float[Array, " dim"]) -> Float[Array, ""]:
+    """A sum that stays elementwise under `vmap`, where XLA reduces a short axis slowly."""
+    return functools.reduce(jnp.add, jnp.unstack(x)) if len(x) <= SHORT_SUM else x.sum()
 
 
 def rounding_noise(root: Float[Array, "*batch dim columns"]) -> Float[Array, "*batch dim"]:

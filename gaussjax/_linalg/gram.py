@@ -83,13 +83,18 @@ def masked(packed: Square, mask: Bool[Array, "*#batch size"]) -> Square:
     return factor_of(_masked_entries(gram, present), value)
 
 
+def tall_factor(tall: Tall) -> tuple[Square, Square, Bool[Array, "*batch"]]:
+    """XᵀX, its `short_root`, and whether XᵀX was good enough to give that root."""
+    gram = _gram(tall)
+    quick, excess = _attempt(*lax.stop_gradient((gram, _diagonal(gram))))
+    root, trusted = factors.root(quick, inverse=False), (excess == 0)[..., None, None]
+    root = refined(root, trusted, lambda x: decompositions.triangular_part(x).mT, tall)
+    return gram, root, excess == 0
+
+
 def short_root(tall: Tall) -> Square:
     """A square A with A Aᵀ = XᵀX, for a tall X of any rank. It has no derivative."""
-    tall = lax.stop_gradient(tall)
-    gram = _gram(tall)
-    quick, excess = _attempt(gram, _diagonal(gram))
-    root, trusted = factors.root(quick, inverse=False), (excess == 0)[..., None, None]
-    return refined(root, trusted, lambda x: decompositions.triangular_part(x).mT, tall)
+    return tall_factor(lax.stop_gradient(tall))[1]
 
 
 class Design(NamedTuple):

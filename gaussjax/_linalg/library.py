@@ -22,6 +22,13 @@ def matmul(a: Matrix, b: Matrix) -> Matrix:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def small_matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B in a loop or a long batch, where a library call costs more than a small product."""
+    if max(*a.shape[-2:], b.shape[-1]) > tuning.PORTABLE.unrolled_dim:
+        return matmul(a, b)
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
+
+
 def _call(routine: Callable[..., Any], weight: float, *matrices: Matrix) -> Any:
     """A routine that costs up to `weight` operations for each entry of its last operand.
 

@@ -1,6 +1,6 @@
 """Adding columns to a triangular factor, one Householder reflection for each row.
 
-Both routines cost O(d²k) for k columns.
+Both routines cost O(d²k) for k columns, and take a factor of any rank.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,10 @@ def extend(factor: Square, columns: Wide) -> Square:
         row = _entries(block, inputs[0])
         position = lax.broadcasted_iota(jnp.int32, row.shape, row.ndim - 2)
         is_pivot = position == jnp.argmax(abs(row), -2, keepdims=True).astype(jnp.int32)
-        length = jnp.sqrt((row * row).sum(-2, keepdims=True))
+        square = (row * row).sum(-2, keepdims=True)
+        # A row with nothing left in it keeps its column as it is.
+        row = jnp.where(square == 0, is_pivot.astype(row.dtype), row)
+        length = jnp.sqrt(jnp.where(square == 0, 1, square))
         merged = (block * (row / length)).sum(-2, keepdims=True)
         lead = (block * jnp.where(is_pivot, jnp.sign(row), 0)).sum(-2, keepdims=True)
         others = block - row / (length + abs(row).max(-2, keepdims=True)) * (merged + lead)
@@ -45,10 +48,7 @@ def extend(factor: Square, columns: Wide) -> Square:
 
 
 def increment(factor: Square, columns: Wide) -> Square:
-    """The D for which L + D is a factor of L Lᵀ + X Xᵀ, accurate however small X is.
-
-    L may lack full rank.
-    """
+    """The D for which L + D is a factor of L Lᵀ + X Xᵀ, accurate however small X is."""
 
     def step(rest: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         column = inputs[1][..., None, :]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from . import decompositions, factors
+from . import decompositions, factors, gram
 from .library import matmul
 
 Vector = Float[Array, "*#batch dim"]
@@ -106,31 +106,52 @@ def reduce(
     return jnp.where(free[..., None, :], factor, 0) * jnp.where(finite, scale, jnp.nan)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def spectral_root(correlation: Square, rtol: float) -> Square:
-    """A root with a zero column for each eigenvalue within `rtol` of the largest's size.
+def _spectrum(correlation: Square, rtol: float, is_inexact: bool) -> tuple[Vector, Square]:
+    """The eigenvalues, zero within `rtol` of the largest, and the eigenvectors.
 
-    It is NaN if an eigenvalue is negative beyond that and beyond rounding.
+    The vectors are NaN if an eigenvalue is negative beyond that and beyond rounding. A
+    matrix that `is_inexact` may have lost half its digits, on a scale of at least 1.
     """
     finite = jnp.isfinite(correlation).all((-2, -1))[..., None, None]
     values, vectors = decompositions.eigenvalues(correlation)
-    largest = values[..., -1:]
-    root = vectors * jnp.sqrt(jnp.where(values > rtol * largest, values, 0))[..., None, :]
-    empty = (correlation == 0).all(-1, keepdims=True)
     # Entries computed in several steps are off by more than one rounding.
-    slack = max(rtol, 16 * default_rtol(correlation))
+    largest, slack = values[..., -1:], max(rtol, 16 * default_rtol(correlation))
+    if is_inexact:
+        largest, slack = jnp.maximum(largest, 1), (rtol * correlation.shape[-1]) ** 0.5
     positive = (values[..., :1] >= -slack * largest)[..., None]
-    return jnp.where(finite & positive, jnp.where(empty, 0, root), jnp.nan)
+    values = jnp.where(values > rtol * largest, values, 0)
+    return values, jnp.where(finite & positive, vectors, jnp.nan)
+
+
+def whitener(matrix: Square) -> Square:
+    """A W for which W M Wᵀ is the identity, but with a zero row for each lost direction."""
+    variance = lax.stop_gradient(jnp.diagonal(matrix, axis1=-2, axis2=-1))
+    scale = jnp.sqrt(jnp.where(variance == 0, 1, variance))[..., None]
+    correlation = lax.stop_gradient(matrix) / scale / scale.mT
+    values, vectors = _spectrum(correlation, default_rtol(matrix), is_inexact=True)
+    fixed = (vectors / scale * jnp.where(values > 0, lax.rsqrt(values), 0)[..., None, :]).mT
+    # The directions stay put, and a factor that is now the identity follows the matrix.
+    packed = gram.factor_of(matmul(matmul(fixed, matrix), fixed.mT), jnp.zeros_like(fixed))
+    rows = factors.apply_factor(packed[..., None, :, :], fixed.mT, transpose=False, inverse=True)
+    return rows.mT * (values > 0)[..., None]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def spectral_root(correlation: Square, rtol: float, is_inexact: bool) -> Square:
+    """A root with a zero column for each eigenvalue that `_spectrum` counts as zero."""
+    values, vectors = _spectrum(correlation, rtol, is_inexact)
+    is_constant = (correlation == 0).all(-1, keepdims=True)
+    return vectors * jnp.where(is_constant, 0, jnp.sqrt(values)[..., None, :])
 
 
 @spectral_root.defjvp
-def _spectral_root_jvp(rtol: float, primals: tuple, tangents: tuple) -> tuple:
+def _spectral_root_jvp(rtol: float, is_inexact: bool, primals: tuple, tangents: tuple) -> tuple:
     # The tangent of *a* root, not of the eigenvectors, so repeated eigenvalues do no
     # harm. It is exact for `reduce`, which gives the same result for every root.
-    root = spectral_root(*primals, rtol)
+    root = spectral_root(*primals, rtol, is_inexact)
     unused = _on_diagonal((root == 0).all(-2), root)
-    gram = factors.triangularize(jnp.concatenate([root.mT, unused], -1))
-    half = factors.root(gram, inverse=True)
+    packed = factors.triangularize(jnp.concatenate([root.mT, unused], -1))
+    half = factors.root(packed, inverse=True)
     dual = matmul(matmul(root, half), half.mT)
     moved = matmul(tangents[0], dual)
     return root, moved - 0.5 * matmul(root, matmul(dual.mT, moved))

@@ -23,6 +23,9 @@ class Tuning:
     always_unrolled_dim: int = 2
     # The derivative of a matrix that all members share is a matrix product beyond this.
     unrolled_shared_tangent_dim: int = 4
+    # Up to this many terms, a product or a running sum is written as a plain sum. XLA then
+    # compiles a whole loop of them as one function, several times faster.
+    summed_terms: int = 2048
     # A factor shared by this many points per coordinate is inverted once.
     inverted_points_per_dim: int = 4
     # Column sweeps with the batch axis last.
@@ -42,6 +45,8 @@ class Tuning:
     chunked_columns: int = 0
     chunked_rows: int = 100_000
     chunk_rows: int = 4096
+    # The entries of the largest temporary array in one chunk of a pass over data.
+    chunk_entries: int = 2**26
     # A loop of pivoted reflections in place of the library's QR, for accuracy.
     pivoted_dim: int = 16
     # An update takes this many observations one at a time, the fewest without a loop.
@@ -63,10 +68,12 @@ UNTHREADED_WORK = math.inf if jax.__version_info__ >= (0, 12) else 199_000
 # A thin matrix product adds its terms one by one, and a million cost it three digits.
 # From this length it is written as a reduction, which adds them in a tree.
 LONG_SUM = 16_384
+# Up to this length a sum over the coordinates of a point is written out term by term.
+SHORT_SUM = 32
 
 PORTABLE = Tuning()
 # Slicing or flattening a sharded batch would gather it onto every device.
-SHARDED_CPU = Tuning(blocked_dim=300)
+SHARDED_CPU = Tuning(blocked_dim=300, chunk_entries=2**17)
 CPU = dataclasses.replace(
     SHARDED_CPU,
     # Older releases drop the barriers on which the sweep depends, and it is slower.
@@ -78,7 +85,18 @@ CPU = dataclasses.replace(
 )
 
 
+def of_default_device() -> Tuning:
+    """For a layout that is chosen while tracing, before the platform is known for sure."""
+    return CPU if jax.default_backend() == "cpu" else PORTABLE
+
+
 def count(shape: tuple[int, ...]) -> int:
     """The number of members in a batch; 1 if `jax.export` keeps it symbolic."""
     members = math.prod(shape)
     return members if isinstance(members, int) else 1
+
+
+def work(shape: tuple[int, ...]) -> float:
+    """The number of entries in an array; no limit if `jax.export` keeps it symbolic."""
+    entries = math.prod(shape)
+    return entries if isinstance(entries, int) else math.inf

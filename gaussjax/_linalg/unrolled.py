@@ -89,11 +89,12 @@ def _dot(x: np.ndarray, y: np.ndarray) -> Any:
     return (x * y).sum(-1)
 
 
-def _reflect(kept: np.ndarray, cleared: np.ndarray) -> None:
+def _reflect(kept: np.ndarray, cleared: np.ndarray, any_rank: bool = False) -> None:
     """Mixes two columns in place, so that `cleared` starts with a zero."""
     if isinstance(cleared[0], Entry):
         length = Entry(lax.sqrt((kept[0] * kept[0] + cleared[0] * cleared[0]).value))
-        cosine, sine = kept[0] / length, cleared[0] / length
+        empty = Entry((length.value == 0).astype(length.value.dtype)) if any_rank else 0.0
+        cosine, sine = (kept[0] + empty) / (length + empty), cleared[0] / (length + empty)
         left, right = kept[1:].copy(), cleared[1:].copy()
         kept[1:], cleared[1:] = left * cosine + right * sine, left * sine - right * cosine
         kept[0], cleared[0] = length, 0.0
@@ -192,5 +193,5 @@ class Unrolled:
         result = factor[0].copy()
         for column in columns[0].T.copy():
             for j in range(len(result)):
-                _reflect(result[j:, j], column[j:])
+                _reflect(result[j:, j], column[j:], any_rank=True)
         return result[None]

@@ -40,29 +40,32 @@ def _absorb(ops: Backend, root: Tensor, row: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 @kernel(2, 2, 1)
-def _innovation_factor(ops: Backend, rows: Tensor, gains: Tensor, log_spreads: Tensor) -> Tensor:
+def innovation_factor(ops: Backend, rows: Tensor, gains: Tensor, log_spreads: Tensor) -> Tensor:
+    """The packed factor of S, from what `absorb` found."""
     return ops.lower(ops.matvec(gains[..., None, :, :], rows), log_spreads)
 
 
-def _one_by_one(root: Square, rows: Rows, residual: Residual) -> tuple[Square, Vector, Score]:
+def absorb(root: Square, rows: Rows) -> tuple[Square, Rows, Residual]:
+    """Takes the rows in turn, for a root of any rank: the new root, each gain, each log √S."""
+
     def step(root: Square, row: Vector) -> tuple[Square, list[Array]]:
         root, *found = _absorb(root, row)
         return root, found
 
-    if rows.shape[-2] <= PORTABLE.inlined_observations:
-        steps = []
-        for row in jnp.unstack(rows, axis=-2):
-            root, found = step(root, row)
-            steps.append(found)
-        gains, log_spreads = (
-            jnp.stack([s[0] for s in steps], -2),
-            jnp.stack([s[1] for s in steps], -1),
-        )
-    else:
+    if rows.shape[-2] > PORTABLE.inlined_observations:
         start = root + jnp.zeros_like(rows[..., :1, :])
         root, stacked = lax.scan(step, start, jnp.moveaxis(rows, -2, 0))
-        gains, log_spreads = jnp.moveaxis(stacked[0], 0, -2), jnp.moveaxis(stacked[1], 0, -1)
-    packed = _innovation_factor(rows, gains, log_spreads)
+        return root, jnp.moveaxis(stacked[0], 0, -2), jnp.moveaxis(stacked[1], 0, -1)
+    steps = []
+    for row in jnp.unstack(rows, axis=-2):
+        root, found = step(root, row)
+        steps.append(found)
+    return root, jnp.stack([s[0] for s in steps], -2), jnp.stack([s[1] for s in steps], -1)
+
+
+def _one_by_one(root: Square, rows: Rows, residual: Residual) -> tuple[Square, Vector, Score]:
+    root, gains, log_spreads = absorb(root, rows)
+    packed = innovation_factor(rows, gains, log_spreads)
     innovations = factors.apply_factor(packed, residual, transpose=False, inverse=True)
     score = factors.squared_norm(innovations) + 2 * log_spreads.sum(-1)
     return root, factors.matvec(gains.mT, innovations), score

@@ -174,6 +174,14 @@ def from_root(
     return from_reduced(semidefinite.reduce(root, noise, *weights, **options))
 
 
+def from_difference(matrix: Square, variance: Vector) -> Singular:
+    """A symmetric matrix that was worked out from terms with this diagonal, and so rounded."""
+    scale = jnp.sqrt(lax.stop_gradient(jnp.where(variance == 0, 1, variance)))[..., None]
+    rtol = semidefinite.default_rtol(matrix)
+    root = scale * semidefinite.spectral_root(matrix / scale / scale.mT, rtol, True)
+    return from_root(root, factors.rounding_noise(root))
+
+
 def as_singular(matrix: AbstractMatrix) -> Singular:
     return matrix if isinstance(matrix, Singular) else from_reduced(matrix.cholesky())
 
@@ -203,7 +211,8 @@ def _merged(matrix: AbstractMatrix) -> Singular:
 
 @checked
 def _from_factor(factor: Float[Array, "*batch dim columns"]) -> tuple[Singular, Faults]:
-    result = from_root(factor, factors.rounding_noise(factor))
+    root = factor if factor.shape[-1] else jnp.zeros((*factor.shape[:-1], 1), factor.dtype)
+    result = from_root(root, factors.rounding_noise(root))
     return result, lambda: not_finite(factor, "factor", 2)
 
 
@@ -227,7 +236,7 @@ def _factorize(
     # A constant has no units in which a covariance with it could be small.
     stray = ((variance == 0)[..., None] & (matrix != 0)).any((-2, -1))
     rtol = semidefinite.default_rtol(matrix) if rtol is None else rtol
-    root = scale * semidefinite.spectral_root(poison(correlation, ~stray, 2), rtol)
+    root = scale * semidefinite.spectral_root(poison(correlation, ~stray, 2), rtol, False)
     result = from_root(root, factors.rounding_noise(root))
     return result, lambda: {
         **dense.entry_faults(matrix, name, tolerance),

@@ -75,3 +75,19 @@ def weighted_sum(
     limit = jnp.log(jnp.finfo(weights.dtype).max) - 1
     total = sum(w * jnp.exp(jnp.minimum(2 * (s - largest), limit)) for w, s in terms)
     return _elementwise(parts, largest + jnp.log(total) / 2)
+
+
+def average(
+    parts: AbstractMatrix,
+    weights: Float[Array, "*#batch parts"],
+    gaps: Float[Array, "*#batch parts dim"] | None = None,
+) -> AbstractMatrix:
+    """Σ wᵢ (Mᵢ + gᵢgᵢᵀ) along the last batch axis, as a `Dense` or a `Singular`."""
+    blocks = parts.root()
+    blocks = blocks if gaps is None else concatenate_broadcast([blocks, gaps[..., None]], -1, 2)
+    root = jax.lax.collapse(jnp.moveaxis(blocks, -3, -2), -2)
+    weights = jnp.repeat(weights, blocks.shape[-1], -1)
+    if isinstance(parts, Singular):
+        noise = factors.rounding_noise(root * jnp.sqrt(weights)[..., None, :])
+        return singular.from_root(root, noise, weights)
+    return dense.from_packed(factors.triangularize_weighted(root, weights))

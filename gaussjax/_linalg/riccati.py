@@ -1,0 +1,163 @@
+"""The covariances and gains of a Kalman filter, which do not depend on the data.
+
+Values come from triangular roots of any rank. Derivatives come from the linearised
+recursion of the covariances, which is smooth where a root is not, and is cheap.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from . import factors, recursions, updates
+from .backend import Backend, Tensor
+from .library import small_matmul as times
+from .program import kernel
+from .recursions import congruence
+
+Matrix = Float[Array, "*#time rows columns"]
+
+
+class Spread(NamedTuple):
+    """A lower triangular root, which has no derivative, and its square, which has."""
+
+    root: Matrix
+    covariance: Matrix
+
+
+class Model(NamedTuple):
+    """x₀ ~ `initial`, xₜ₊₁ = F xₜ + `noise`, yₜ = H xₜ + a noise with the factor `packed`."""
+
+    initial: Spread
+    transition: Matrix
+    noise: Spread
+    observation: Matrix
+    packed: Matrix
+
+
+class Solution(NamedTuple):
+    filtered: Spread
+    gain: Matrix
+    # The packed factor of the covariance S of the innovations.
+    innovation: Matrix
+
+
+@kernel(2, 2, 2)
+def _push(ops: Backend, noise: Tensor, matrix: Tensor, root: Tensor) -> Tensor:
+    """The lower triangular root of N Nᵀ + F C Cᵀ Fᵀ, for a lower triangular N."""
+    noise = ops.lower(noise, ops.diagonal(noise))
+    return ops.extend(noise, ops.matvec(root.mT[..., None, :, :], matrix))
+
+
+@kernel(2, 2)
+def _widen(ops: Backend, root: Tensor, columns: Tensor) -> Tensor:
+    return ops.extend(ops.lower(root, ops.diagonal(root)), columns)
+
+
+def triangular_root(columns: Matrix) -> Matrix:
+    """The lower triangular root of X Xᵀ, at any rank and with no derivative."""
+    zeros = jnp.zeros((columns.shape[-2],) * 2, columns.dtype)
+    return _widen(zeros, lax.stop_gradient(columns))
+
+
+def _solve_columns(packed: Matrix, matrix: Matrix, transpose: bool = False) -> Matrix:
+    shared = packed[..., None, :, :]
+    return factors.apply_factor(shared, matrix.mT, transpose=transpose, inverse=True).mT
+
+
+def _one_after_another(model: Model, rows: Matrix, length: int) -> tuple[Array, ...]:
+    count, dim = rows.shape[-2:]
+
+    def step(root: Matrix, now: tuple[Matrix, ...]) -> tuple[Matrix, Array]:
+        found = updates.absorb(root, now[0])
+        # XLA compiles a small loop as one function, unless it fills several arrays.
+        return _push(*now[1:], found[0]), jnp.concatenate([x.ravel() for x in found])
+
+    inputs = rows, model.noise.root, model.transition
+    flat = recursions.scan(step, model.initial.root, inputs, length)
+    roots, gains, log_spreads = jnp.split(flat, [dim * dim, (dim + count) * dim], -1)
+    return roots.reshape(length, dim, dim), gains.reshape(length, count, dim), log_spreads
+
+
+class _Span(NamedTuple):
+    """Given the data of a span of time and the state x before it: the last state has the
+    mean `slope` x + b and this `root`, and the data act on x as the unit-noise `rows`."""
+
+    slope: Matrix
+    root: Matrix
+    rows: Matrix
+
+
+def _observed(slope: Matrix, root: Matrix, rows: Matrix) -> _Span:
+    root, gains, log_spreads = updates.absorb(root, rows)
+    seen = _solve_columns(updates.innovation_factor(rows, gains, log_spreads), times(rows, slope))
+    return _Span(slope - times(gains.mT, seen), root, seen)
+
+
+def _join(early: _Span, late: _Span) -> _Span:
+    middle = _observed(early.slope, early.root, late.rows)
+    return _Span(
+        times(late.slope, middle.slope),
+        _push(late.root, late.slope, middle.root),
+        _widen(early.rows.mT, middle.rows.mT).mT,
+    )
+
+
+def _in_parallel(model: Model, rows: Matrix, length: int) -> tuple[Array, ...]:
+    first, delayed = model.initial.root, functools.partial(recursions.delayed, length=length)
+    slopes = delayed(jnp.zeros_like(first), model.transition)
+    steps = _observed(slopes, delayed(first, model.noise.root), rows)
+    steps = steps._replace(rows=triangular_root(steps.rows.mT).mT)
+    filtered = recursions.prefixes(_join, steps).root
+    return updates.absorb(delayed(first, _push(model.noise.root, model.transition, filtered)), rows)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def solve(model: Model, length: int, parallel: bool) -> Solution:
+    """The filtered covariances, gains K and innovation factors at `length` times."""
+    rows = _solve_columns(model.packed, model.observation)
+    roots, gains, log_spreads = (_in_parallel if parallel else _one_after_another)(
+        model, rows, length
+    )
+    packed = factors.compose(model.packed, updates.innovation_factor(rows, gains, log_spreads))
+    gain = _solve_columns(packed, gains, transpose=True).mT
+    return Solution(Spread(roots, times(roots, roots.mT)), gain, packed)
+
+
+def _with_transpose(matrix: Matrix) -> Matrix:
+    return matrix + matrix.mT
+
+
+def unexplained(gain: Matrix, observation: Matrix) -> Matrix:
+    """I − K H."""
+    return jnp.eye(gain.shape[-2], dtype=gain.dtype)[None] - times(gain, observation)
+
+
+@solve.defjvp
+def _solve_jvp(length: int, parallel: bool, primals: tuple, tangents: tuple) -> tuple:
+    (model,), (change,) = primals, tangents
+    (roots, filtered), gain, packed = solution = solve(model, length, parallel)
+    f, h, kept = model.transition, model.observation, unexplained(gain, model.observation)
+    square = functools.partial(factors.expand, inverse=False)
+    noise_dot = jax.jvp(square, (model.packed,), (change.packed,))[1]
+
+    # The gain minimises Joseph's form of the covariance, so its own change does not count.
+    seen_dot, moved_dot = times(change.observation, filtered), times(change.observation, gain)
+    by_update = congruence(gain, noise_dot) - _with_transpose(times(gain, seen_dot))
+    by_step = _with_transpose(times(change.transition, times(filtered, f.mT)))
+    sources = congruence(f, by_update) + by_step + change.noise.covariance
+    predicted_dot = recursions.linear(times(f, kept), change.initial.covariance, sources, parallel)
+
+    # These use P Hᵀ = K S, so that a vague P never meets a sum.
+    cross_dot = times(h, predicted_dot)
+    innovation_dot = times(cross_dot, h.mT) + noise_dot
+    innovation_dot += _with_transpose(times(moved_dot, square(packed)))
+    pull = times(kept, cross_dot.mT) + seen_dot.mT - times(gain, noise_dot)
+    return solution, Solution(
+        Spread(jnp.zeros_like(roots), congruence(kept, predicted_dot) + by_update),
+        factors.apply_matrix(packed[:, None], pull, inverse=True) - times(gain, moved_dot),
+        factors.cholesky_tangent(packed, innovation_dot),
+    )
