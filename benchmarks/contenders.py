@@ -2,17 +2,18 @@
 
 import functools
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as numpyro
 from jax.scipy import linalg, stats
-from tensorflow_probability.substrates.jax import distributions as tfp
 
 import gaussjax as gj
 
 from .cases import CASES, OURS
+from .peers import Lazy, is_installed
 from .rows import Inputs, given_coordinates
+
+distrax, tfp = Lazy("distrax"), Lazy("tensorflow_probability.substrates.jax.distributions")
 
 
 def _builders(form):
@@ -27,7 +28,7 @@ def _builders(form):
     if form == "moment":
         builders["distrax"] = lambda m, c: distrax.MultivariateNormalTri(m, jnp.linalg.cholesky(c))
         builders["TFP"] = lambda m, c: tfp.MultivariateNormalTriL(m, jnp.linalg.cholesky(c))
-    return builders
+    return {name: build for name, build in builders.items() if is_installed(name)}
 
 
 def _log_prob(build, mean, matrix, x):
@@ -129,7 +130,9 @@ def functions(row):
             pair = dict(zip((OURS, "by hand"), _DIAGONAL[row.work], strict=True))
             return _one_way(pair) if row.work == "diagonal_sample" else _both_ways(pair)
     case = CASES[row.work]
-    return (_both_ways if case.mapped else _one_way)(case.make(Inputs(), row.count, row.dim)[2])
+    made = case.make(Inputs(), row.count, row.dim)[2]
+    installed = {name: function for name, function in made.items() if is_installed(name)}
+    return (_both_ways if case.mapped else _one_way)(installed)
 
 
 def eager_calls(row, mean, matrix, x):

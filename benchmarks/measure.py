@@ -11,6 +11,7 @@ import numpy as np
 
 from . import contenders, rows
 from .cases import OURS
+from .peers import NO_GRADIENT, PLAIN
 from .timing import sample_times
 
 ROUNDS = 10
@@ -52,7 +53,9 @@ def _prepare(row, parameters, data):
         return contenders.eager_calls(row, *arguments), {}
     calls, costs = {}, {}
     for who, function in contenders.functions(row).items():
-        if who[0] == "SciPy":
+        if row.gradient and who[0] in NO_GRADIENT:
+            continue
+        if who[0] in PLAIN:
             calls[who] = functools.partial(function, *parameters, *data)
             continue
         if row.gradient:

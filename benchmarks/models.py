@@ -2,7 +2,6 @@
 
 import functools
 
-import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,9 @@ import gaussjax as gj
 from gaussjax.examples import vae
 
 from .cases import HAND, OURS, case
+from .peers import Lazy
 
+distrax = Lazy("distrax")
 RANK = 2
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from . import algebra, models  # noqa: F401  They fill CASES.
+from . import algebra, inference, models  # noqa: F401  They fill CASES.
 from .cases import CASES
 
 

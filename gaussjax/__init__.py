@@ -1,6 +1,6 @@
 """The multivariate Gaussian for JAX, in moment form and in information form."""
 
-from . import diffusion, gp, kalman, nn, regression
+from . import diffusion, gp, kalman, nn, plot, regression
 from ._checks import runtime_checks
 from ._distributions.base import AbstractGaussian
 from ._distributions.divergences import (
@@ -62,6 +62,7 @@ __all__ = [
     "laplace",
     "mutual_information",
     "nn",
+    "plot",
     "product",
     "regression",
     "runtime_checks",

@@ -103,6 +103,7 @@ def _fit(
     }
     batch = joint_shape(**shapes)
     log_scale = jnp.log(noise) / 2
+    posterior: AbstractGaussian
     if prior is None:
         posterior, log_evidence = _flat_posterior(features, targets, noise), None
     else:
@@ -127,11 +128,11 @@ def _flat_posterior(features: Features, targets: PerRow, noise: PerRow) -> Gauss
     if noise.shape[-1] > 1:
         weights = jnp.sqrt(least[..., None] / noise)
         features, targets = features * weights[..., None], targets * weights
-    # In reverse order, the inverse of the factor of a precision is lower triangular.
-    packed, mean = least_squares.solve(features[..., ::-1], targets)
-    root = factors.root(packed, inverse=True)[..., ::-1, ::-1] * jnp.sqrt(least)[..., None, None]
-    valid = factors.all_finite(noise)
-    return Gaussian._of(poison(mean[..., ::-1], valid, 1), dense.from_packed(factors.pack(root)))
+    packed, mean = least_squares.solve(features, targets)
+    covariance = dense.from_root(
+        factors.root(packed, inverse=True) * jnp.sqrt(least)[..., None, None]
+    )
+    return Gaussian._of(poison(mean, factors.all_finite(noise), 1), covariance)
 
 
 @checked

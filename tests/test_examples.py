@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gaussjax as gj
-from gaussjax.examples import diffusion, vae
+from gaussjax.examples import diffusion, iris, vae
 
 from .helpers import assert_close, parameters
 from .operations import update
@@ -40,6 +40,17 @@ def test_diffusion_beats_the_best_linear_denoiser(tmp_path, capsys):
     (network, network_bits), (linear, linear_bits) = (map(float, pair) for pair in found)
     assert 0 < network < linear
     assert 0 < max(network_bits, linear_bits) < math.log2(diffusion.LEVELS)
+    assert matplotlib.image.imread(picture).std() > 0.1
+
+
+@pytest.mark.slow
+def test_iris_finds_the_species(tmp_path, capsys):
+    picture = tmp_path / "iris.png"
+    iris.main(["--most-components", "3", "--output", str(picture)])
+    printed = capsys.readouterr().out
+    assert "K = 3: log-likelihood -180.18" in printed
+    assert "BIC chooses K = 2" in printed
+    assert "Rand index of 0.904" in printed
     assert matplotlib.image.imread(picture).std() > 0.1
 
 

@@ -192,6 +192,19 @@ def test_smoothing_a_direction_that_dies_away(x64, dtype):
     assert_close(summary(kalman.smooth(*model.arguments())), model.smoothed(), tolerance)
 
 
+@pytest.mark.parametrize("name", ["settles", "turns unobserved"])
+def test_a_constant_model_over_many_steps(name):
+    model = random_model(200, 2, 1, varying=False, gaps=False)
+    if name == "turns unobserved":
+        # Its covariance repeats every second step, and never settles.
+        model.f, model.q, model.h = np.float32([[0, 1], [-1, 0]]), 1e-9 * model.q, 0 * model.h
+    (means, loadings), _, evidence = model.given(200)
+    result = kalman.filter(*model.arguments())
+    expected = means[-1], loadings[-1] @ loadings[-1].T
+    assert_close((*law(result.states[-1]), result.log_likelihood), (*expected, evidence), 5e-5)
+    assert_close(result.states.covariance[-2], moments(model.given(199)[0])[1][-2], 5e-5)
+
+
 def test_time_varying_noise_with_nothing_observed():
     model = local_level(jnp.array([1.0, 100]), 1.0, prior=1.0)
     result = kalman.filter(*model, jnp.full((3, 1), jnp.nan), mask=jnp.zeros((3, 1), bool))

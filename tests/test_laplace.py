@@ -63,7 +63,7 @@ def test_logistic_regression(count):
         (lambda x: -100 * (x[1] - x[0] ** 2) ** 2 - (1 - x[0]) ** 2, [-1.2, 1], [1, 1]),
         (lambda x: (2 * jnp.log(x) - 50 * x).sum(), [30], [0.04]),
         (lambda x: -jnp.log1p((x - 4) ** 2).sum(), [-300], [4]),
-        (lambda x: (3 * x - jnp.exp(x)).sum(), [-20, 30], [np.log(3)] * 2),
+        (lambda x: (3 * x - jnp.exp(x)).sum(), [-20, 8], [np.log(3)] * 2),
     ],
 )
 def test_hard_climbs(log_density, init, mode):

@@ -13,6 +13,7 @@ from .._distributions import missing
 from .._distributions.density import LOG_TAU
 from .._distributions.gaussian import Gaussian
 from .._linalg import chunks, factors, scatters
+from .._linalg.library import contract, matmul
 from .._matrices import dense
 from .._matrices.base import AbstractMatrix
 from .._matrices.diagonal import Diagonal
@@ -44,23 +45,31 @@ def _responsibilities(weights: Array, scores: Array, rows: Rows) -> tuple[Scalar
     top = exponents.max(0)
     terms = jnp.exp(exponents - top)
     total = terms.sum(0)
-    return (rows.shares * (top + jnp.log(total))).sum(), terms * (rows.shares / total)
+    shares = terms * (rows.shares / total)
+    # Products that underflow would slow a matrix product down many times over.
+    shares = jnp.where(shares < jnp.finfo(shares.dtype).tiny ** 0.5, 0, shares)
+    return (rows.shares * (top + jnp.log(total))).sum(), shares
 
 
 def _diagonal_sums(current: Parameters) -> Callable[[Rows], _Sums]:
-    scales = current.matrix.scales()[..., None]
-    constants, inverse = 2 * jnp.log(scales) + LOG_TAU, 1 / scales
+    weights, means, matrix = current
+    inverse = matrix.scales(inverse=True)
+    constants = LOG_TAU - 2 * jnp.log(inverse)
 
     def sums(rows: Rows) -> _Sums:
-        z = (rows.x - current.means[..., None]) * inverse
-        if rows.present is None:
-            squares, scores = z * z, (z * z).sum(1) + constants.sum(1)
-        else:
-            # A gap is a standard normal variable, of mean 0 and mean square 1.
-            z = z * rows.present
-            squares, scores = z * z + ~rows.present, (z * z + constants * rows.present).sum(1)
-        log_likelihood, r = _responsibilities(current.weights, scores, rows)
-        return _Sums(log_likelihood, r.sum(-1), *((r[:, None] * y).sum(-1) for y in (z, squares)))
+        squares = (rows.x - means[..., None]) ** 2
+        volume = constants.sum(1, keepdims=True)
+        if rows.present is not None:
+            present = rows.present.astype(squares.dtype)
+            squares, volume = squares * present, matmul(constants, present)
+        scores = contract("kd,kdn->kn", inverse**2, squares) + volume
+        log_likelihood, r = _responsibilities(weights, scores, rows)
+        counts = r.sum(-1, keepdims=True)
+        seen = counts if rows.present is None else matmul(r, present.T)
+        first = (matmul(r, rows.x.T) - seen * means) * inverse
+        # A gap is a standard normal variable, of mean 0 and mean square 1.
+        second = contract("kn,kdn->kd", r, squares) * inverse**2 + (counts - seen)
+        return _Sums(log_likelihood, counts[:, 0], first, second)
 
     return sums
 
@@ -101,7 +110,7 @@ def _expect(current: Parameters, rows: Rows) -> _Sums:
 def _maximize(current: Parameters, sums: _Sums, ridge: Scalar) -> Parameters:
     held, counts = current.matrix, sums.counts
     # A component that has lost all its rows stays where it is.
-    is_empty = counts < jnp.finfo(counts.dtype).tiny ** 0.5
+    is_empty = counts == 0
     divisor = jnp.where(is_empty, jnp.inf, counts)[:, None]
     shift, idle = sums.first / divisor, is_empty[:, None].astype(counts.dtype)
     matrix: AbstractMatrix
@@ -136,18 +145,17 @@ class Run(NamedTuple):
 def run(
     start: Parameters,
     rows: Rows,
-    max_steps: Int[Array, ""],
+    max_steps: int,
     tolerance: Scalar,
     ridge: Scalar,
-    report: Callable[..., None] | None,
+    report: Callable[..., None],
 ) -> Run:
     def step(state: tuple[Run, Parameters, Array]) -> tuple[Run, Parameters, Array]:
         before, current, _ = state
         sums, steps = _expect(current, rows), before.steps + 1
         converged = abs(sums.log_likelihood - before.log_likelihood) < tolerance
         goes_on = ~converged & (steps < max_steps) & jnp.isfinite(sums.log_likelihood)
-        if report:
-            report(steps, sums.log_likelihood, goes_on)
+        report(steps, sums.log_likelihood, goes_on)
         result = Run(current, sums.log_likelihood, converged, steps)
         return result, _maximize(current, sums, ridge), goes_on
 

@@ -151,7 +151,8 @@ def _gibbs(
     directions = _directions(root, blocks)
     # Row j reads the j-th unit normal variable from x − μ.
     probes = matmul(matmul(directions, root), root.mT)
-    lower, upper = given.get("lower", -np.inf), given.get("upper", np.inf)
+    unbounded = jnp.full((), jnp.inf, dtype)
+    lower, upper = given.get("lower", -unbounded), given.get("upper", unbounded)
     start = jnp.broadcast_to(given.get("init", jnp.clip(mean, lower, upper)), shape)
 
     if given.keys() <= {"init"}:

@@ -74,7 +74,7 @@ def _finite_start(init: Point, value: Scalar) -> tuple[tuple[Point, Scalar], Fau
 
 
 def _factorized(hessian: Array) -> dense.Dense:
-    return dense.from_packed(factors.cholesky((hessian + hessian.T) / 2, 1.0))
+    return dense.from_packed(factors.cholesky((hessian + hessian.T) / 2, None))
 
 
 class _Position(NamedTuple):
@@ -97,7 +97,7 @@ def _survey(energy: Energy, x: Point, tolerance: Scalar) -> _Position:
 
 def _descend(
     energy: Energy, start: _Position, steps: Int[Array, ""], tolerance: Scalar
-) -> tuple[Point, Array]:
+) -> tuple[Point, int]:
     """L-BFGS in whitened coordinates, so that its first step is Newton's."""
 
     def point(u: Point) -> Point:

@@ -168,7 +168,7 @@ def _fit(
     weights: Array | None,
     mask: Array | None,
     init: Mixture | None,
-    max_steps: Int[Array, ""],
+    max_steps: int,
     tolerance: Scalar,
     ridge: Scalar,
     *,
@@ -185,10 +185,11 @@ def _fit(
     ridge, log_jacobian = poison(ridge, is_sound), (sample.coverage * jnp.log(sample.scale)).sum()
 
     def report(step: Array, log_likelihood: Array, goes_on: Array) -> None:
-        jax.debug.callback(progress, step, log_likelihood - log_jacobian, goes_on)
+        if progress:
+            jax.debug.callback(progress, step, log_likelihood - log_jacobian, goes_on)
 
     def run(start: Parameters) -> tuple[em.Run, Array]:
-        found = em.run(start, sample.rows, max_steps, tolerance, ridge, progress and report)
+        found = em.run(start, sample.rows, max_steps, tolerance, ridge, report)
         return found, _has_collapsed(found.parameters, ridge)
 
     if init is not None:
@@ -204,14 +205,14 @@ def _fit(
     found, valid = best.parameters, jnp.isfinite(best.log_likelihood) & is_sound
     matrix = _rescaled(found.matrix, jnp.log(sample.scale))
     components = Gaussian._of(poison(sample.centre + found.means * sample.scale, valid), matrix)
-    total = poison(sample.count * (best.log_likelihood - log_jacobian), valid)
+    total = poison(sample.total * (best.log_likelihood - log_jacobian), valid)
     size = _free_parameters(count, dim, kind)
     result = MixtureFit(
         mixture.from_parts(components, shares.from_weights(found.weights)),
         total,
         best.converged & valid,
         best.steps,
-        size * jnp.log(sample.count) - 2 * total,
+        size * jnp.log(sample.total) - 2 * total,
         2 * size - 2 * total,
         collapsed | ~valid,
     )

@@ -25,8 +25,9 @@ class Sample(NamedTuple):
     rows: Rows
     centre: Columns
     scale: Columns
-    # The sum of the weights, NaN if the input is bad, and the share in which each column is present.
-    count: Float[Array, ""]
+    # The sum of the weights; NaN if the input is bad.
+    total: Float[Array, ""]
+    # The share of it in which each column is present.
     coverage: Columns
 
 

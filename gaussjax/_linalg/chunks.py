@@ -20,7 +20,7 @@ T = TypeVar("T")
 def split(rows: T, entries_per_row: int) -> T:
     """Arrays `(n, ...)` as `(chunks, ..., size)`, padded with zeros."""
     count = len(jax.tree.leaves(rows)[0])
-    most = max(64, tuning.of_default_device().chunk_entries // entries_per_row)
+    most = max(256, tuning.of_default_device().chunk_entries // entries_per_row)
     number = -(-count // most)
     # A multiple of 16 fills the vector registers, and splits evenly over devices.
     size = -(-count // (16 * number)) * 16
@@ -40,7 +40,7 @@ def total(function: Callable[[Any], T], chunks: Any) -> T:
 
     def add(sums: list, chunk: Any) -> tuple[list, None]:
         terms = jax.tree.leaves(function(chunk))
-        return [running.add(*pair, term) for pair, term in zip(sums, terms, strict=True)], None
+        return [running.add(a, b, term) for (a, b), term in zip(sums, terms, strict=True)], None
 
     zeros = [(jnp.zeros(x.shape, x.dtype),) * 2 for x in types]
-    return structure.unflatten([pair[0] for pair in lax.scan(add, zeros, chunks)[0]])
+    return jax.tree.unflatten(structure, [pair[0] for pair in lax.scan(add, zeros, chunks)[0]])

@@ -96,8 +96,10 @@ def symmetrize_indefinite(
 
 
 @kernel(2)
-def _cholesky(ops: Backend, matrix: Tensor, *, asymmetry: float, eps: float) -> Tensor:
-    factor = ops.cholesky(_symmetrize(ops, matrix, tolerance=asymmetry))
+def _cholesky(ops: Backend, matrix: Tensor, *, asymmetry: float | None, eps: float) -> Tensor:
+    factor = ops.cholesky(
+        matrix if asymmetry is None else _symmetrize(ops, matrix, tolerance=asymmetry)
+    )
     margin = _rank_margin(ops, factor, ops.diagonal(matrix), (_SINGULAR_ULPS * eps) ** 0.5)
     return repacked(ops, factor, margin)
 
@@ -111,14 +113,17 @@ def cholesky_tangent(ops: Backend, packed: Tensor, tangent: Tensor) -> Tensor:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def cholesky(
-    matrix: Float[Array, "*batch dim dim"], asymmetry: float
+    matrix: Float[Array, "*batch dim dim"], asymmetry: float | None
 ) -> Float[Array, "*batch dim dim"]:
-    """The packed factor; NaN if the matrix is not symmetric and positive definite."""
+    """The packed factor; NaN if the matrix is not symmetric and positive definite.
+
+    `asymmetry` is None for a matrix that is symmetric by construction.
+    """
     return _cholesky(matrix, asymmetry=asymmetry, eps=float(jnp.finfo(matrix.dtype).eps))
 
 
 @cholesky.defjvp
-def _cholesky_jvp(asymmetry: float, primals: tuple, tangents: tuple) -> tuple:
+def _cholesky_jvp(asymmetry: float | None, primals: tuple, tangents: tuple) -> tuple:
     packed = cholesky(*primals, asymmetry)
     return packed, cholesky_tangent(packed, *tangents)
 

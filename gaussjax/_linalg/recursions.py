@@ -22,7 +22,7 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], first: T, inputs: Any, length:
 
     def body(carry: T, moving: list[Array | None]) -> tuple[T, Any]:
         now = [b if a is None else a for a, b in zip(shared, moving, strict=True)]
-        return step(carry, structure.unflatten(now))
+        return step(carry, jax.tree.unflatten(structure, now))
 
     return lax.scan(body, first, [None if len(leaf) == 1 else leaf for leaf in leaves], length)[1]
 

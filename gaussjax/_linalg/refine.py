@@ -12,14 +12,14 @@ from jaxtyping import Array, Bool
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+def anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     """One answer for all members of a `vmap`, under which `cond` would run both branches."""
     return flag
 
 
-@_anywhere.def_vmap
+@anywhere.def_vmap
 def _anywhere_mapped(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _anywhere(flags.any()), False
+    return anywhere(flags.any()), False
 
 
 def refined(
@@ -31,7 +31,7 @@ def refined(
     """
     quick, operands = lax.stop_gradient((quick, operands))
     return lax.cond(
-        _anywhere(~trusted.all()),
+        anywhere(~trusted.all()),
         lambda: jnp.where(trusted, quick, careful(*operands)),
         lambda: quick,
     )

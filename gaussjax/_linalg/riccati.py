@@ -5,6 +5,7 @@ recursion of the covariances, which is smooth where a root is not, and is cheap.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,8 +18,13 @@ from .backend import Backend, Tensor
 from .library import small_matmul as times
 from .program import kernel
 from .recursions import congruence
+from .refine import anywhere
 
 Matrix = Float[Array, "*#time rows columns"]
+
+# A drift of half an ulp a step is one that rounding would lose as well.
+_WINDOW = 32
+_STEADY_ULPS = 16
 
 
 class Spread(NamedTuple):
@@ -76,10 +82,33 @@ def _one_after_another(model: Model, rows: Matrix, length: int) -> tuple[Array, 
         # XLA compiles a small loop as one function, unless it fills several arrays.
         return _push(*now[1:], found[0]), jnp.concatenate([x.ravel() for x in found])
 
-    inputs = rows, model.noise.root, model.transition
-    flat = recursions.scan(step, model.initial.root, inputs, length)
+    first, inputs = model.initial.root, (rows, model.noise.root, model.transition)
+    if length > 2 * _WINDOW and all(len(x) == 1 for x in inputs):
+        flat = _until_steady(lambda root, _: step(root, tuple(x[0] for x in inputs)), first, length)
+    else:
+        flat = recursions.scan(step, first, inputs, length)
     roots, gains, log_spreads = jnp.split(flat, [dim * dim, (dim + count) * dim], -1)
     return roots.reshape(length, dim, dim), gains.reshape(length, count, dim), log_spreads
+
+
+def _until_steady(step: Callable[..., tuple[Matrix, Array]], first: Matrix, length: int) -> Array:
+    """A scan that repeats its output once the root moves by no more than its own rounding."""
+    dim = len(first)
+
+    def window(carry: tuple) -> tuple:
+        done, root, outputs, _ = carry
+        root, found = lax.scan(step, root, length=_WINDOW)
+        roots = found[:, : dim * dim].reshape(_WINDOW, dim, dim)
+        # A thin direction shows in its pivot, however long the row is.
+        scale = jnp.where(jnp.eye(dim, dtype=bool), abs(roots[0]), abs(roots[0]).max(-1)[:, None])
+        moves = abs(roots - roots[0]) > _STEADY_ULPS * jnp.finfo(first.dtype).eps * scale
+        outputs = lax.dynamic_update_slice_in_dim(outputs, found, done, 0)
+        return done + _WINDOW, root, outputs, anywhere(moves.any())
+
+    size = jax.eval_shape(step, first, None)[1].size
+    start = 0, first, jnp.zeros((length + -length % _WINDOW, size), first.dtype), True
+    done, _, outputs, _ = lax.while_loop(lambda c: c[3] & (c[0] < length), window, start)
+    return jnp.where(jnp.arange(length)[:, None] < done, outputs[:length], outputs[done - 1])
 
 
 class _Span(NamedTuple):
@@ -125,6 +154,22 @@ def solve(model: Model, length: int, parallel: bool) -> Solution:
     packed = factors.compose(model.packed, updates.innovation_factor(rows, gains, log_spreads))
     gain = _solve_columns(packed, gains, transpose=True).mT
     return Solution(Spread(roots, times(roots, roots.mT)), gain, packed)
+
+
+def propagate(first: Spread, slopes: Matrix, noise: Spread, length: int, parallel: bool) -> Spread:
+    """The covariances of xₜ₊₁ = Aₜ xₜ + noise, where nothing is observed."""
+    sources = jnp.broadcast_to(noise.covariance, (length, *first.root.shape))
+    covariances = recursions.linear(slopes, first.covariance, sources, parallel)
+    start, steps = first.root, (noise.root, lax.stop_gradient(slopes))
+    if not parallel:
+        later = recursions.scan(lambda root, now: (_push(*now, root),) * 2, start, steps, length)
+        return Spread(recursions.delayed(start, later, length), covariances)
+
+    def combine(early: tuple, late: tuple) -> tuple:
+        return _push(late[0], late[1], early[0]), times(late[1], early[1])
+
+    spans = [recursions.delayed(*x, length) for x in zip((start, 0 * start), steps, strict=True)]
+    return Spread(recursions.prefixes(combine, tuple(spans))[0], covariances)
 
 
 def _with_transpose(matrix: Matrix) -> Matrix:

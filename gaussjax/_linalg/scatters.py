@@ -30,9 +30,11 @@ def refit(packed: Squares, scatter: Squares, rounding: Vectors, ridge: Array) ->
     """The packed factor of L S Lᵀ + `ridge` I, where S is off by an ulp of `rounding`."""
     inverse = factors.root(packed, inverse=True).mT
     target = (scatter + scatter.mT) / 2 + ridge * matmul(inverse, inverse.mT)
-    growth = factors.cholesky(target, 1.0)
+    growth = factors.cholesky(target, None)
     # What has shrunk below the rounding of S takes two steps: this one goes part of the way.
     slack = jnp.finfo(packed.dtype).eps ** 0.5 * rounding.max(-1)[..., None, None]
-    cautious = factors.cholesky(target + slack * jnp.eye(packed.shape[-1], dtype=packed.dtype), 1.0)
+    cautious = factors.cholesky(
+        target + slack * jnp.eye(packed.shape[-1], dtype=packed.dtype), None
+    )
     is_sound = (factors.zero_if_sound(growth) == 0)[..., None, None]
     return factors.compose(packed, jnp.where(is_sound, growth, cautious))

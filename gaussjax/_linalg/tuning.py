@@ -73,7 +73,7 @@ SHORT_SUM = 32
 
 PORTABLE = Tuning()
 # Slicing or flattening a sharded batch would gather it onto every device.
-SHARDED_CPU = Tuning(blocked_dim=300, chunk_entries=2**17)
+SHARDED_CPU = Tuning(blocked_dim=300, chunk_entries=2**19)
 CPU = dataclasses.replace(
     SHARDED_CPU,
     # Older releases drop the barriers on which the sweep depends, and it is slower.

@@ -23,12 +23,15 @@ def new_file(text: str) -> pathlib.Path:
     return path
 
 
-def parser_for(name: str, description: str | None, epochs: int) -> argparse.ArgumentParser:
+def parser_for(
+    name: str, description: str | None, epochs: int | None = None
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m gaussjax.examples.{name}",
         description=description,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--epochs", type=positive, default=epochs, help="passes over the data")
-    parser.add_argument("--seed", type=seed, default=0, help="for the weights, batches and noise")
+    if epochs is not None:
+        parser.add_argument("--epochs", type=positive, default=epochs, help="passes over the data")
+    parser.add_argument("--seed", type=seed, default=0, help="for everything that is random")
     return parser

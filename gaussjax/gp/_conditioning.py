@@ -71,13 +71,14 @@ def _faults(y: Vector, *values: Array) -> dict[str, Array]:
 
 @checked
 def exact(
-    y: Vector, mean: Vector, noise: Array, kernel: Matrix
+    y: Vector, mean: Vector, noise: Array, kernel: Matrix, *, is_symmetric: bool
 ) -> tuple[tuple[Exact, Scalar], Faults]:
     is_noise = ((noise >= 0) & (noise < jnp.inf)).all()
     total = kernel + jnp.where(jnp.eye(len(y), dtype=bool), poison(noise, is_noise), 0)
-    outputs = Gaussian._of(mean, dense.from_entries(total, "kernel"))
+    packed = factors.cholesky(total, None if is_symmetric else dense.asymmetry_tolerance(total))
+    outputs = Gaussian._of(mean, dense.from_packed(packed))
     y = poison(y, jnp.isfinite(y).all())
-    return (Exact(outputs.matrix.to_dense(), outputs.whiten(y)), outputs.log_prob(y)), lambda: {
+    return (Exact(dense.from_packed(packed), outputs.whiten(y)), outputs.log_prob(y)), lambda: {
         **_faults(y, mean, kernel),
         "noise_variance must be finite and not negative.": ~is_noise,
         "The kernel's matrix plus the noise is not symmetric and positive definite to within "

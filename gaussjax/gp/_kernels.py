@@ -171,11 +171,12 @@ class Matern(AbstractStationary):
         square = 2 * self.nu * square
         is_zero = square < jnp.finfo(square.dtype).eps ** 2
         s = jnp.sqrt(jnp.where(is_zero, 1, square))
-        factor, series = {
+        forms: dict[float, tuple[Array | int, Array | int]] = {
             0.5: (1, 1),
             1.5: (1 + s, 1 - square / 2),
             2.5: (1 + s + square / 3, 1 - square / 6 + square**2 / 24),
-        }[self.nu]
+        }
+        factor, series = forms[self.nu]
         return jnp.where(is_zero, series, factor * jnp.exp(-s))
 
 
@@ -254,3 +255,10 @@ class Linear(AbstractKernel):
     def __call__(self, a: Values, b: Values) -> Scalar:
         a, b = as_arrays(a=a, b=b)
         return self.variance * factors.short_sum((a * b).reshape(-1))
+
+
+def is_built_in(kernel: Kernel) -> bool:
+    """Whether its matrices are symmetric without being checked."""
+    if isinstance(kernel, Sum | Product):
+        return is_built_in(kernel.left) and is_built_in(kernel.right)
+    return isinstance(kernel, AbstractStationary | Linear | Constant)

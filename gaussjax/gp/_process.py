@@ -13,7 +13,7 @@ from .._distributions.normal import Normal
 from .._inputs import Values, as_array, as_arrays, common_dtype
 from . import _conditioning
 from ._conditioning import Weights
-from ._kernels import Kernel, Point, Scalar, as_pytree
+from ._kernels import Kernel, Point, Scalar, as_pytree, is_built_in
 
 Points = Float[Array, "count *coordinates"]
 
@@ -109,7 +109,10 @@ class GaussianProcess(eqx.Module):
             )
         data = y, self._means(x), noise
         if inducing is None:
-            return Posterior(self, x, *_conditioning.exact(*data, self._covariances(x, x)))
+            kernel, is_symmetric = self._covariances(x, x), is_built_in(self.kernel)
+            return Posterior(
+                self, x, *_conditioning.exact(*data, kernel, is_symmetric=is_symmetric)
+            )
         z = _as_points(inducing, "inducing", dtype, like=x)
         blocks = self._covariances(z, z), self._covariances(x, z), self._variances(x)
         return Posterior(self, z, *_conditioning.sparse(*data, *blocks))

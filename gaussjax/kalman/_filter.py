@@ -63,7 +63,7 @@ def total(series: Series, log_evidence: Float[Array, " time"]) -> Float[Array, "
     return series.guarded(jnp.where(is_impossible, -jnp.inf, log_evidence.sum()))
 
 
-def first_state(series: Series) -> Gaussian:
+def first_state(series: Series) -> AbstractGaussian:
     """`initial`, in the structure that all later states have."""
     state = series.initial.to_moment().to_dense()
     return (

@@ -106,7 +106,7 @@ def _whitened_chain(series: Series) -> _Chain:
     identity = singular.from_reduced(jnp.eye(dim, dtype=dtype))
     standard = Gaussian._of(jnp.zeros(dim, dtype), identity)
 
-    def step(state: Gaussian, now: tuple) -> tuple[Gaussian, tuple]:
+    def step(state: AbstractGaussian, now: tuple) -> tuple[AbstractGaussian, tuple]:
         transition, observation, y, mask = now
         slope = small_matmul(transition.matrix, state.matrix.root())
         onward = linear.from_parts(slope, transition._mean_at(state.vector), transition.noise)
@@ -146,12 +146,9 @@ def _smooth(series: Series, *, parallel: bool) -> tuple[Estimate, Faults]:
     assert chain.steps is not None
     origin, backward = jnp.zeros_like(chain.mean[0]), recursions.padded(chain.steps[::-1])
     mean = chain.walk(origin, chain.steps._offset(), parallel)
-    # The covariances are those of a filter that runs backward and observes nothing.
-    blind = origin[None, None], origin[None, None, :1]
-    model = riccati.Model(
-        spreads.of(chain.last), backward.matrix, spreads.of(backward.noise), *blind
-    )
-    root, covariance = (x[::-1] for x in riccati.solve(model, len(mean), parallel).filtered)
+    last, noise = spreads.of(chain.last), spreads.of(backward.noise)
+    spread = riccati.propagate(last, backward.matrix, noise, len(mean), parallel)
+    root, covariance = (x[::-1] for x in spread)
     if chain.basis is not None:
         root = small_matmul(chain.basis, root)
         covariance = recursions.congruence(chain.basis, covariance)
@@ -169,5 +166,5 @@ def _sample(
     origin = jnp.zeros_like(chain.mean[0])
     last = Gaussian._of(origin, chain.last).sample(last_key, count)
     sources = None if chain.steps is None else chain.steps(origin).sample(step_key, count)
-    paths = jax.vmap(lambda *draws: chain.walk(*draws, parallel=parallel))(last, sources)
+    paths = jax.vmap(chain.walk, (0, 0, None))(last, sources, parallel)
     return series.guarded(paths.reshape(shape + chain.mean.shape)), series.faults
