@@ -13,7 +13,8 @@ from .._distributions import missing
 from .._distributions.density import LOG_TAU
 from .._distributions.gaussian import Gaussian
 from .._linalg import chunks, factors, scatters
-from .._linalg.library import contract, matmul
+from .._linalg.library import matmul
+from .._linalg.refine import anywhere
 from .._matrices import dense
 from .._matrices.base import AbstractMatrix
 from .._matrices.diagonal import Diagonal
@@ -21,6 +22,9 @@ from .._matrices.isotropic import Isotropic
 from .sample import Rows
 
 Scalar = Float[Array, ""]
+
+# Expanding a square costs two digits for a mean this many standard deviations from zero.
+_MOST_EXPANDED_DISTANCE = 10.0
 
 
 class Parameters(NamedTuple):
@@ -51,25 +55,32 @@ def _responsibilities(weights: Array, scores: Array, rows: Rows) -> tuple[Scalar
     return (rows.shares * (top + jnp.log(total))).sum(), shares
 
 
-def _diagonal_sums(current: Parameters) -> Callable[[Rows], _Sums]:
+def _diagonal_sums(current: Parameters, expands: bool) -> Callable[[Rows], _Sums]:
+    """If it `expands` (x − μ)², all the work is matrix products."""
     weights, means, matrix = current
-    inverse = matrix.scales(inverse=True)
-    constants = LOG_TAU - 2 * jnp.log(inverse)
+    inverse = jnp.broadcast_to(matrix.scales(inverse=True), means.shape)
+    precision, constants = inverse**2, LOG_TAU - 2 * jnp.log(inverse)
+    constants += precision * means**2 if expands else 0
 
     def sums(rows: Rows) -> _Sums:
-        squares = (rows.x - means[..., None]) ** 2
-        volume = constants.sum(1, keepdims=True)
-        if rows.present is not None:
-            present = rows.present.astype(squares.dtype)
-            squares, volume = squares * present, matmul(constants, present)
-        scores = contract("kd,kdn->kn", inverse**2, squares) + volume
+        x, present = rows.x, None if rows.present is None else rows.present.astype(rows.x.dtype)
+        scores = constants.sum(1, keepdims=True) if present is None else matmul(constants, present)
+        if expands:
+            scores += matmul(precision, x * x) - matmul(2 * precision * means, x)
+        else:
+            squares = (x - means[..., None]) ** 2 * (1 if present is None else present)
+            scores += (precision[..., None] * squares).sum(1)
         log_likelihood, r = _responsibilities(weights, scores, rows)
-        counts = r.sum(-1, keepdims=True)
-        seen = counts if rows.present is None else matmul(r, present.T)
-        first = (matmul(r, rows.x.T) - seen * means) * inverse
+        counts, total = r.sum(-1, keepdims=True), matmul(r, x.T)
+        seen = counts if present is None else matmul(r, present.T)
+        first = total - seen * means
+        if expands:
+            second = matmul(r, (x * x).T) - means * (total + first)
+        else:
+            second = (r[:, None] * squares).sum(-1)
         # A gap is a standard normal variable, of mean 0 and mean square 1.
-        second = contract("kn,kdn->kd", r, squares) * inverse**2 + (counts - seen)
-        return _Sums(log_likelihood, counts[:, 0], first, second)
+        second = second * precision + (counts - seen)
+        return _Sums(log_likelihood, counts[:, 0], first * inverse, second)
 
     return sums
 
@@ -103,8 +114,14 @@ def _dense_sums(current: Parameters) -> Callable[[Rows], _Sums]:
 
 
 def _expect(current: Parameters, rows: Rows) -> _Sums:
-    sums = _dense_sums if isinstance(current.matrix, dense.Dense) else _diagonal_sums
-    return chunks.total(sums(current), rows)
+    if isinstance(current.matrix, dense.Dense):
+        return chunks.total(_dense_sums(current), rows)
+    distances = current.matrix.apply_root(current.means, inverse=True)
+    return lax.cond(
+        anywhere((abs(distances) > _MOST_EXPANDED_DISTANCE).any()),
+        lambda: chunks.total(_diagonal_sums(current, expands=False), rows),
+        lambda: chunks.total(_diagonal_sums(current, expands=True), rows),
+    )
 
 
 def _maximize(current: Parameters, sums: _Sums, ridge: Scalar) -> Parameters:

@@ -22,11 +22,6 @@ def matmul(a: Matrix, b: Matrix) -> Matrix:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def contract(subscripts: str, *arrays: Array) -> Array:
-    """`jnp.einsum` at full precision."""
-    return jnp.einsum(subscripts, *arrays, precision=lax.Precision.HIGHEST)
-
-
 def small_matmul(a: Matrix, b: Matrix) -> Matrix:
     """A B in a loop or a long batch, where a library call costs more than a small product."""
     if max(*a.shape[-2:], b.shape[-1]) > tuning.PORTABLE.unrolled_dim:

@@ -74,10 +74,10 @@ class _Chain(NamedTuple):
     steps: LinearGaussian | None
     log_likelihood: Float[Array, ""]
 
-    def walk(self, last: Array, sources: Array, parallel: bool) -> Float[Array, "time dim"]:
+    def walk(self, last: Array, sources: Array | None, parallel: bool) -> Float[Array, "time dim"]:
         """The path of x, from the last u and what each step adds to u."""
         u = last[None]
-        if self.steps is not None:
+        if self.steps is not None and sources is not None:
             slopes = recursions.padded(self.steps.matrix[::-1])
             sources = jnp.concatenate([sources[::-1], jnp.zeros_like(u)])
             u = recursions.linear(slopes, last, sources, parallel)[::-1]
