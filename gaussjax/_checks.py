@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from . import _sharding
 from ._inputs import Values, as_array, common_dtype, is_float_array, is_traced, promote
 from ._linalg import factors
 
@@ -82,7 +83,7 @@ def _jit(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return finish(function(*promote(arguments), **options))
+            return _sharding.call(lambda *xs: finish(function(*xs, **options)), promote(arguments))
 
     return jax.jit(run, static_argnames=static)
 

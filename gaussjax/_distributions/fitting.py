@@ -9,7 +9,7 @@ from jaxtyping import Array, DTypeLike, Float
 from .._batch import joint_shape
 from .._checks import Faults, checked, not_finite, poison
 from .._inputs import Values, as_array, as_scalar, check_event, common_dtype
-from .._linalg import factors
+from .._linalg import factors, running
 from .._matrices import dense, singular
 from .._matrices.base import AbstractMatrix, Scalar, Vector
 
@@ -111,7 +111,10 @@ def _estimate(
     root = centred * jnp.sqrt(shares)[..., None, :]
     noise = rounding_noise(root, mean, shares.sum(-1, keepdims=True))
     covariance: AbstractMatrix
-    if allow_singular:
+    if allow_singular and x.shape[-2] > x.shape[-1]:
+        scatter = running.scatter(rows.centred, shares)
+        covariance = singular.from_reduced(running.corrected_singular(*scatter, noise))
+    elif allow_singular:
         covariance = singular.from_root(centred, noise, shares)
     else:
         packed = factors.triangularize_weighted(centred, shares)

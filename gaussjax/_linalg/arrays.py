@@ -148,7 +148,8 @@ class Arrays:
         return self.triangularize(chosen)
 
     def triangularize(self, matrix: Matrix, weights: Vector | None = None) -> Matrix:
-        return _triangularize(self, _by_library, matrix, weights)
+        method = functools.partial(_by_library, devices=self.tuning.devices)
+        return _triangularize(self, method, matrix, weights)
 
     def extend(self, factor: Matrix, columns: Matrix) -> Matrix:
         dim, added = columns.shape[-2], count(columns.shape[-1:])
@@ -179,8 +180,8 @@ def _chunked_gram_jvp(primals: tuple, tangents: tuple) -> tuple:
     return _chunked_gram(*primals), half + half.mT
 
 
-def _by_library(matrix: Matrix) -> Matrix:
-    factor = library.triangular_part(matrix.mT).mT
+def _by_library(matrix: Matrix, devices: int = 1) -> Matrix:
+    factor = library.triangular_part(matrix.mT, devices).mT
     return jnp.where(_diagonal(factor)[..., None, :] < 0, -factor, factor)
 
 

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 
 from . import library
-from .backend import Backend, Tensor
+from .arrays import Arrays
+from .backend import Tensor
 from .program import kernel
 
 
@@ -13,24 +14,24 @@ def _finite(matrix: Tensor) -> Tensor:
 
 
 @kernel(2, unrolls=False)
-def singular_values(ops: Backend, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def singular_values(ops: Arrays, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """U, s and Vᵀ of a square matrix, with s descending."""
     return library.singular_values(_finite(matrix))
 
 
 @kernel(2, unrolls=False)
-def eigenvalues(ops: Backend, matrix: Tensor) -> tuple[Tensor, Tensor]:
+def eigenvalues(ops: Arrays, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues of a symmetric matrix, and its eigenvectors."""
     return library.eigenvalues(_finite(matrix))
 
 
 @kernel(2, unrolls=False)
-def orthonormal_basis(ops: Backend, tall: Tensor) -> Tensor:
+def orthonormal_basis(ops: Arrays, tall: Tensor) -> Tensor:
     """Q of the thin QR decomposition, at any rank. It is not to be differentiated."""
-    return library.orthonormal_basis(tall)
+    return library.orthonormal_basis(tall, ops.tuning.devices)
 
 
 @kernel(2, unrolls=False)
-def triangular_part(ops: Backend, tall: Tensor) -> Tensor:
+def triangular_part(ops: Arrays, tall: Tensor) -> Tensor:
     """R of the same."""
-    return library.triangular_part(tall)
+    return library.triangular_part(tall, ops.tuning.devices)

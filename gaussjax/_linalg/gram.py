@@ -16,12 +16,14 @@ from .backend import Backend, Tensor
 from .library import matmul
 from .program import kernel
 from .refine import refined, revalued, stand_in
+from .tuning import count
 
 Square = Float[Array, "*#batch size size"]
 Tall = Float[Array, "*#batch rows size"]
 
 # The largest variance inflation factor. The error is at most about 4 times that of QR.
 _MOST_INFLATION = 16.0
+_LONG = 256
 
 
 @kernel(2, unrolls=False)
@@ -115,6 +117,11 @@ class Design(NamedTuple):
         return pull if self.mixing is None else factors.matvec(self.mixing.mT, pull)
 
 
+def _is_long(tall: Tall) -> bool:
+    """Whether to shorten it before rows are added, which would move sharded ones about."""
+    return count(tall.shape[-2:-1]) > max(_LONG, 2 * tall.shape[-1])
+
+
 def _capacitance(design: Design) -> tuple[Square, Bool[Array, "*batch"]]:
     gram, mixing = _gram(design.tall), design.mixing
     identity, sizes = jnp.eye(gram.shape[-1], dtype=gram.dtype), _diagonal(gram)
@@ -122,7 +129,9 @@ def _capacitance(design: Design) -> tuple[Square, Bool[Array, "*batch"]]:
         gram, sizes = matmul(mixing.mT, matmul(gram, mixing)), factors.matvec(mixing.mT**2, sizes)
 
     def careful(design: Design) -> Square:
-        return factors.extend(jnp.zeros_like(identity), design.formed().mT)
+        tall = design.formed()
+        tall = decompositions.triangular_part(tall) if _is_long(tall) else tall
+        return factors.extend(jnp.zeros_like(identity), tall.mT)
 
     quick, excess = _attempt(*lax.stop_gradient((gram + identity, sizes + 1)))
     value = refined(quick, (excess == 0)[..., None, None], careful, design)
@@ -136,6 +145,9 @@ def capacitance(tall: Tall) -> Square:
 
 def _ridge_by_reflections(design: Design, target: Array) -> Array:
     tall = design.formed()
+    if _is_long(tall):
+        span = decompositions.orthonormal_basis(tall).mT
+        tall, target = jnp.triu(matmul(span, tall)), factors.matvec(span, target)
     *batch, rows, size = tall.shape
     identity = jnp.broadcast_to(jnp.eye(size, dtype=tall.dtype), (*batch, size, size))
     basis = decompositions.orthonormal_basis(jnp.concatenate([tall, identity], -2))

@@ -64,8 +64,18 @@ def cholesky(matrix: Matrix) -> Matrix:
     return _call(lambda a: lax.linalg.cholesky(a.mT, symmetrize_input=False), size / 2, matrix)
 
 
-def triangular_part(tall: Matrix) -> Matrix:
+def _by_device(tall: Matrix, devices: int) -> Matrix | None:
+    """The rows in one block for each device, if they are many and may be sharded so."""
+    *batch, rows, columns = tall.shape
+    if devices == 1 or tuning.count((rows,)) % devices or rows < 2 * devices * columns:
+        return None
+    return tall.reshape(*batch, devices, rows // devices, columns)
+
+
+def triangular_part(tall: Matrix, devices: int = 1) -> Matrix:
     """R of the QR decomposition, by a tree of short ones: error grows with length."""
+    if (local := _by_device(tall, devices)) is not None:
+        return triangular_part(lax.collapse(triangular_part(local), -3, -1))
     *batch, rows, columns = tall.shape
     block = max(256, 8 * columns)
     if isinstance(rows, int) and rows > 2 * block:
@@ -75,7 +85,12 @@ def triangular_part(tall: Matrix) -> Matrix:
     return _call(lambda a: jnp.linalg.qr(a, mode="r"), 2 * columns, tall)
 
 
-def orthonormal_basis(tall: Matrix) -> Matrix:
+def orthonormal_basis(tall: Matrix, devices: int = 1) -> Matrix:
+    if (local := _by_device(tall, devices)) is not None:
+        bases = orthonormal_basis(local)
+        parts = jnp.triu(matmul(bases.mT, local))
+        turns = orthonormal_basis(lax.collapse(parts, -3, -1)).reshape(parts.shape)
+        return matmul(bases, turns).reshape(tall.shape)
     return _call(lambda a: jnp.linalg.qr(a).Q, 4 * tall.shape[-1], tall)
 
 

@@ -210,10 +210,11 @@ def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Ar
 
 
 def _lower(context: Any, *operands: Any, program: Program, on_cpu: bool) -> Any:
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
     tuning = thresholds.PORTABLE
     if on_cpu:
-        devices = getattr(context.module_context.axis_context, "num_devices", 1)
         tuning = thresholds.CPU if devices == 1 else thresholds.SHARDED_CPU
+    tuning = dataclasses.replace(tuning, devices=devices)
     lower = mlir.lower_fun(lambda *xs: _run(program, tuning, xs), multiple_results=True)
     return lower(context, *operands)
 

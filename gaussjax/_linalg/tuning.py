@@ -16,6 +16,8 @@ import jax
 class Tuning:
     """Thresholds for one kind of device. A zero size switches a path off."""
 
+    # A long axis that they divide may be sharded over this many devices.
+    devices: int = 1
     # Scalar arithmetic that XLA fuses over the batch. Compile time grows as d³, so
     # small batches take it only for tiny matrices.
     unrolled_dim: int = 8
