@@ -1,7 +1,5 @@
 PYTHON ?= python3
 VENV ?= .venv
-# More requirements for pip, such as jax==0.10.0.
-PINS ?=
 # Options for the command that a target runs.
 ARGS ?=
 BIN := $(VENV)/bin
@@ -28,12 +26,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
 # PyTorch has its own environment and process, so that its threads do not meet JAX's.
-TORCH_PYTHON ?= python3
 $(TORCH_VENV)/.installed:
-	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/python -m pip install --quiet torch==2.13.0 numpy
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet torch numpy
 	touch $@

@@ -14,6 +14,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every test and every case")
+    parser.addoption("--left-out", action="store_true", help="run only what is usually left out")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
         is_skipped = marker and seen[test] % marker.kwargs["every"]
         (left_out if is_skipped or item.get_closest_marker("slow") else kept).append(item)
         seen[test] += 1
+    if config.getoption("left_out"):
+        kept, left_out = left_out, kept
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
 

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterator, Sequence
 from types import MethodType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -13,22 +13,19 @@ from jaxtyping import Array
 
 from ._inputs import Shape, as_shape, common_dtype, is_traced
 
-M = TypeVar("M", bound=eqx.Module)
-B = TypeVar("B", bound="AbstractBatch")
-
 
 class BatchIndexError(ValueError, IndexError):
     """A static index that is bad input, and also what NumPy would call an `IndexError`."""
 
 
-def assemble(cls: type[M], **fields: Any) -> M:
+def assemble[M: eqx.Module](cls: type[M], **fields: Any) -> M:
     """A module with exactly these fields, which its constructor would have checked."""
     module = object.__new__(cls)
     vars(module).update(fields)
     return module
 
 
-def become(module: M, built: M) -> None:
+def become[M: eqx.Module](module: M, built: M) -> None:
     """Completes an `__init__` whose work a compiled function has done."""
     vars(module).update(vars(built))
 
@@ -52,7 +49,7 @@ def aligned(*parts: tuple[Any, int]) -> tuple[Any, ...]:
     return tuple(with_leading_axes(tree, most - count) for tree, count in parts)
 
 
-def with_last_batch_axis(batch: B) -> B:
+def with_last_batch_axis[B: "AbstractBatch"](batch: B) -> B:
     """Shares each member among the rows of a matrix."""
     return jax.tree.map(lambda x: jnp.expand_dims(x, len(batch.batch_shape)), batch)
 

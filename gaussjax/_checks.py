@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,6 @@ from jaxtyping import Array, Bool
 from . import _sharding
 from ._inputs import Values, as_array, common_dtype, is_float_array, is_traced, promote
 from ._linalg import factors
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # Maps each message to the members that it applies to. The first that applies is raised.
 Faults = Callable[[], Mapping[str, Bool[Array, "..."]]]
@@ -62,7 +59,7 @@ def _raise_first(faults: Mapping[str, Any]) -> None:
             raise ValueError(message)
 
 
-def _raise_when_run(result: T, faults: Mapping[str, Array]) -> T:
+def _raise_when_run[T](result: T, faults: Mapping[str, Array]) -> T:
     """Makes `result` depend on a callback, so that the check cannot be optimised away."""
 
     def report(*members: np.ndarray) -> np.ndarray:
@@ -110,12 +107,12 @@ def _taking_values(function: Callable[..., Any], run: Callable[..., Any]) -> Any
     return call
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Compiles an operation whole, so that a call outside `jit` is one dispatch."""
     return _taking_values(function, _jit(function, lambda result: result))
 
 
-def checked(function: Callable[P, tuple[T, Faults]]) -> Callable[P, T]:
+def checked[**P, T](function: Callable[P, tuple[T, Faults]]) -> Callable[P, T]:
     """Like `compiled`, for an operation that also returns the faults it can meet."""
 
     def screen(outcome: tuple[T, Faults]) -> tuple[T, Array]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jaxtyping import Array, ArrayLike, DTypeLike
 # Arrays of any kind, numbers, and nested lists of them.
 Values = ArrayLike | Sequence[Any]
 Shape = tuple[int, ...]
-T = TypeVar("T")
 
 
 def is_traced(tree: Any) -> bool:
@@ -40,7 +39,7 @@ def common_dtype(*values: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype("float64" if max(sizes, default=8) > 4 else "float32")
 
 
-def promote(tree: T) -> T:
+def promote[T](tree: T) -> T:
     """Casts every floating-point leaf to their common dtype."""
     dtype = common_dtype(*jax.tree.leaves(tree))
     return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) and x.dtype != dtype else x, tree)

@@ -17,11 +17,14 @@ def call(function: Callable[..., Any], arguments: tuple) -> Any:
     if mesh is None:
         return function(*arguments)
     sharded = {
-        size: axes for x in types for size, axes in zip(x.shape, x.sharding.spec, strict=False) if axes
+        size: axes
+        for x in types
+        for size, axes in zip(x.shape, x.sharding.spec, strict=False)
+        if axes
     }
 
     def sharding(result: Any) -> NamedSharding:
-        """An axis as long as a sharded one is taken to be that axis; a wrong guess only costs time."""
+        """An axis as long as a sharded one is taken for it. A wrong guess only costs time."""
         spec: list[Any] = []
         for size in result.shape:
             spec.append(None if _overlaps(sharded.get(size), spec) else sharded.get(size))

@@ -1,7 +1,7 @@
 """Several Gaussians as one: side by side in the event, or along a new batch axis."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from .._matrices.diagonal import Diagonal
 from .._matrices.elementwise import AbstractElementwise
 from .._matrices.singular import Singular
 from .base import AbstractGaussian, check_compatible, check_gaussians
-
-B = TypeVar("B", bound=AbstractBatch)
 
 
 def _in_one_form(gaussians: Sequence[AbstractGaussian]) -> Sequence[AbstractGaussian]:
@@ -52,7 +50,7 @@ def _concatenate(gaussians: Sequence[AbstractGaussian]) -> AbstractGaussian:
     return gaussians[0]._of(concatenate_broadcast([g.vector for g in gaussians], -1, 1), matrix)
 
 
-def stack(gaussians: Sequence[B]) -> B:
+def stack[B: AbstractBatch](gaussians: Sequence[B]) -> B:
     """A batch whose new first axis runs through `gaussians`; their own batches broadcast.
 
     Gaussians of different forms or structures are converted to one that holds them all.

@@ -1,6 +1,6 @@
 """What a Gaussian holds, and the parameters that can be read from it."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from .._indices import observed
 from .._inputs import Shape, Values, as_array, check_event, check_vector
 from .._linalg import factors
 from .._matrices.base import AbstractMatrix, Mask, Square, Vector
-
-G = TypeVar("G", bound="AbstractParameters")
 
 NO_PRECISION = (
     "The covariance is singular, so it has no precision and no information form. "
@@ -170,7 +168,9 @@ def as_location(vector: Values, name: str, dtype: DTypeLike) -> Vector:
     return vector
 
 
-def build(cls: type[G], vector: Vector, matrix: AbstractMatrix, names: tuple[str, str]) -> G:
+def build[G: AbstractParameters](
+    cls: type[G], vector: Vector, matrix: AbstractMatrix, names: tuple[str, str]
+) -> G:
     """Joins a caller's vector to a matrix that has been checked."""
     if matrix.dim != vector.shape[-1]:
         raise ValueError(

@@ -5,7 +5,7 @@ stay sharded within every chunk.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from jaxtyping import Array, Shaped
 
 from . import running, tuning
 
-T = TypeVar("T")
 
-
-def split(rows: T, entries_per_row: int) -> T:
+def split[T](rows: T, entries_per_row: int) -> T:
     """Arrays `(n, ...)` as `(chunks, ..., size)`, padded with zeros."""
     count = len(jax.tree.leaves(rows)[0])
     most = max(256, tuning.of_default_device().chunk_entries // entries_per_row)
@@ -32,7 +30,7 @@ def split(rows: T, entries_per_row: int) -> T:
     return jax.tree.map(arrange, rows)
 
 
-def total(function: Callable[[Any], T], chunks: Any) -> T:
+def total[T](function: Callable[[Any], T], chunks: Any) -> T:
     """The sum of `function` over the chunks, whose rounding does not grow with their number."""
     function = jax.jit(function)
     results = jax.eval_shape(function, jax.tree.map(lambda x: x[0], chunks))

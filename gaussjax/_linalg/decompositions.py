@@ -16,13 +16,13 @@ def _finite(matrix: Tensor) -> Tensor:
 @kernel(2, unrolls=False)
 def singular_values(ops: Arrays, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """U, s and Vᵀ of a square matrix, with s descending."""
-    return library.singular_values(_finite(matrix))
+    return jnp.linalg.svd(_finite(matrix), full_matrices=False)[:]
 
 
 @kernel(2, unrolls=False)
 def eigenvalues(ops: Arrays, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues of a symmetric matrix, and its eigenvectors."""
-    return library.eigenvalues(_finite(matrix))
+    return jnp.linalg.eigh(_finite(matrix))[:]
 
 
 @kernel(2, unrolls=False)

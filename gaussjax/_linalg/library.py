@@ -1,9 +1,5 @@
 """Calls into BLAS and LAPACK, or the device's own libraries."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -29,39 +25,15 @@ def small_matmul(a: Matrix, b: Matrix) -> Matrix:
     return (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
-def _call(routine: Callable[..., Any], weight: float, *matrices: Matrix) -> Any:
-    """A routine that costs up to `weight` operations for each entry of its last operand.
-
-    On a CPU it takes a batch in turns that stay within `tuning.UNTHREADED_WORK`.
-    """
-    batch = matrices[0].shape[:-2]
-    cost = max(1, weight * tuning.count(matrices[-1].shape[-2:]))
-    if tuning.count(batch) == 1 or tuning.count(batch) * cost < tuning.UNTHREADED_WORK:
-        return routine(*matrices)
-
-    def in_turns(*matrices: Matrix) -> Any:
-        members = [lax.collapse(matrix, 0, len(batch)) for matrix in matrices]
-        turn = max(1, int(tuning.UNTHREADED_WORK // cost))
-        results = lax.map(lambda member: routine(*member), members, batch_size=turn)
-        return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
-
-    return lax.platform_dependent(*matrices, cpu=in_turns, default=routine)
-
-
 def solve_rows(factor: Matrix, rows: Matrix, transpose: bool = False) -> Matrix:
     """L⁻¹ x, or L⁻ᵀ x, for each row x."""
-
-    def solve(factor: Matrix, rows: Matrix) -> Matrix:
-        options = {"left_side": True, "lower": True, "transpose_a": transpose}
-        return lax.linalg.triangular_solve(factor, rows.mT, **options).mT
-
-    return _call(solve, factor.shape[-1], factor, rows)
+    options = {"left_side": True, "lower": True, "transpose_a": transpose}
+    return lax.linalg.triangular_solve(factor, rows.mT, **options).mT
 
 
 def cholesky(matrix: Matrix) -> Matrix:
     # The matrix is symmetric, and its transpose is already in LAPACK's order.
-    size = matrix.shape[-1]
-    return _call(lambda a: lax.linalg.cholesky(a.mT, symmetrize_input=False), size / 2, matrix)
+    return lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
 
 
 def _by_device(tall: Matrix, devices: int) -> Matrix | None:
@@ -82,7 +54,7 @@ def triangular_part(tall: Matrix, devices: int = 1) -> Matrix:
         padded = jnp.pad(tall, [*[(0, 0)] * len(batch), (0, -rows % block), (0, 0)])
         blocks = padded.reshape(*batch, -(-rows // block), block, columns)
         return triangular_part(lax.collapse(triangular_part(blocks), -3, -1))
-    return _call(lambda a: jnp.linalg.qr(a, mode="r"), 2 * columns, tall)
+    return jnp.linalg.qr(tall, mode="r")
 
 
 def orthonormal_basis(tall: Matrix, devices: int = 1) -> Matrix:
@@ -91,13 +63,4 @@ def orthonormal_basis(tall: Matrix, devices: int = 1) -> Matrix:
         parts = jnp.triu(matmul(bases.mT, local))
         turns = orthonormal_basis(lax.collapse(parts, -3, -1)).reshape(parts.shape)
         return matmul(bases, turns).reshape(tall.shape)
-    return _call(lambda a: jnp.linalg.qr(a).Q, 4 * tall.shape[-1], tall)
-
-
-def singular_values(matrix: Matrix) -> tuple[Matrix, Array, Matrix]:
-    size = matrix.shape[-1]
-    return _call(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)), 40 * size, matrix)
-
-
-def eigenvalues(matrix: Matrix) -> tuple[Array, Matrix]:
-    return _call(lambda a: tuple(jnp.linalg.eigh(a)), 40 * matrix.shape[-1], matrix)
+    return jnp.linalg.qr(tall).Q

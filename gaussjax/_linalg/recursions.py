@@ -1,7 +1,7 @@
 """Recursions along a leading time axis, which has length 1 where it is shared."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ from jaxtyping import Array, Float
 from . import factors
 from .library import small_matmul
 
-T = TypeVar("T")
 Slopes = Float[Array, "#time dim dim"]
 
 
-def scan(step: Callable[[T, Any], tuple[T, Any]], first: T, inputs: Any, length: int) -> Any:
+def scan[T](step: Callable[[T, Any], tuple[T, Any]], first: T, inputs: Any, length: int) -> Any:
     """The outputs of `lax.scan`, which leaves what is shared out of the loop."""
     leaves, structure = jax.tree.flatten(inputs)
     shared = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
@@ -27,7 +26,7 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], first: T, inputs: Any, length:
     return lax.scan(body, first, [None if len(leaf) == 1 else leaf for leaf in leaves], length)[1]
 
 
-def padded(steps: T) -> T:
+def padded[T](steps: T) -> T:
     """Gives the steps between T states a last one of zeros, whose result nobody reads."""
 
     def pad(leaf: Array) -> Array:
@@ -42,7 +41,7 @@ def delayed(first: Array, later: Array, length: int) -> Array:
     return jnp.concatenate([first[None], later[:-1]])
 
 
-def prefixes(combine: Callable[[T, T], T], elements: T) -> T:
+def prefixes[T](combine: Callable[[T, T], T], elements: T) -> T:
     """An associative scan by doubling: log₂ T rounds that share one compiled `combine`.
 
     `lax.associative_scan` does less work, but compiles `combine` twice for each round.

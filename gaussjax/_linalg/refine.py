@@ -37,7 +37,7 @@ def refined(
     )
 
 
-# A primitive, since JAX 0.10 forgets a `custom_jvp` once it has differentiated a `scan`,
+# A primitive, since partial evaluation may drop a `custom_jvp` in a differentiated `scan`,
 # and second derivatives would then be those of the bare value.
 _stand_in = Primitive("gaussjax_stand_in")
 _stand_in.def_impl(lambda source, value, *, tangent: value)

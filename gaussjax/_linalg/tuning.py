@@ -63,10 +63,6 @@ def _thread_multiple() -> int:
     return math.lcm(cores, math.ceil(cores**0.5))
 
 
-# Above this many operations, older releases of jaxlib hand a batch of LAPACK calls to the
-# thread pool and block on it. Once as many are in flight as there are cores, that hangs.
-UNTHREADED_WORK = math.inf if jax.__version_info__ >= (0, 12) else 199_000
-
 # A thin matrix product adds its terms one by one, and a million cost it three digits.
 # From this length it is written as a reduction, which adds them in a tree.
 LONG_SUM = 16_384
@@ -78,8 +74,7 @@ PORTABLE = Tuning()
 SHARDED_CPU = Tuning(blocked_dim=300, chunk_entries=2**19)
 CPU = dataclasses.replace(
     SHARDED_CPU,
-    # Older releases drop the barriers on which the sweep depends, and it is slower.
-    swept_dim=40 if jax.__version_info__ >= (0, 12) else 0,
+    swept_dim=40,
     paired_dim=64,
     chunked_columns=16,
     guides_fusion=True,

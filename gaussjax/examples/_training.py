@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,7 +11,6 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm import trange
 
-Model = TypeVar("Model", bound=eqx.Module)
 Loss = Callable[[Model, PRNGKeyArray, Array], Float[Array, ""]]
 
 
@@ -38,7 +37,7 @@ def _batches(key: PRNGKeyArray, data: Array, batch_size: int) -> list[tuple[PRNG
     return list(zip(keys, jnp.split(shuffled, steps), strict=True))
 
 
-def train(
+def train[Model: eqx.Module](
     key: PRNGKeyArray,
     model: Model,
     loss: Loss,

@@ -1,6 +1,6 @@
 """A state-space model beside its data, checked once for every algorithm."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from .._distributions.linear import LinearGaussian
 from .._indices import as_mask, observed
 from .._inputs import Values, as_array, common_dtype
 from .._matrices.singular import Singular
-
-B = TypeVar("B", bound=AbstractBatch)
 
 _ONE_SERIES = "For several series or models use jax.vmap."
 
@@ -49,18 +47,18 @@ class Series(NamedTuple):
         return {message: self._has_gaps()}
 
 
-def with_time_axis(batch: B) -> B:
+def with_time_axis[B: AbstractBatch](batch: B) -> B:
     return batch if batch.batch_shape else with_leading_axes(batch, 1)
 
 
-def during(batch: B, times: slice | int) -> B:
+def during[B: AbstractBatch](batch: B, times: slice | int) -> B:
     """The members at these times of what may be the same at all times."""
     if batch.batch_shape in ((), (1,)):
         return with_time_axis(batch)[0]
     return batch[times]
 
 
-def preceded(first: B, later: B) -> B:
+def preceded[B: AbstractBatch](first: B, later: B) -> B:
     """One member, and then a batch of the same structure in which nothing is shared."""
     return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._batch import assemble
-from .._checks import Faults, checked, not_finite
+from .._checks import Faults, checked, compiled, not_finite
 from .._distributions.gaussian import Gaussian
 from .._inputs import Values, as_arrays, as_size, check_event, common_dtype
 from .._linalg.library import matmul
@@ -112,6 +112,10 @@ class GaussianHead(eqx.Module):
         (features,) = as_arrays(features=features)
         check_event(features, self.weight.shape[0], "features")
         dtype = common_dtype(features)
-        raw = matmul(features.astype(dtype), self.weight.astype(dtype))
-        raw += jax.lax.broadcast_to_rank(self.bias.astype(dtype), raw.ndim)
+        raw = _layer(*(x.astype(dtype) for x in (features, self.weight, self.bias)))
         return from_outputs(raw, self.dim, covariance_type=self.covariance_type, rank=self.rank)
+
+
+@compiled
+def _layer(features: Array, weight: Array, bias: Array) -> Array:
+    return matmul(features, weight) + bias
