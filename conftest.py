@@ -9,7 +9,7 @@ import gaussjax as gj
 # The library must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,6 @@
 """The multivariate Gaussian for JAX, in moment form and in information form."""
 
-from . import diffusion, gp, kalman, nn, plot, regression
+from . import diffusion, gp, interop, kalman, nn, plot, regression
 from ._checks import runtime_checks
 from ._distributions.base import AbstractGaussian
 from ._distributions.divergences import (
@@ -31,6 +31,7 @@ from ._matrices.isotropic import Isotropic
 from ._matrices.kronecker import Kronecker
 from ._matrices.low_rank import LowRank
 from ._matrices.singular import Singular
+from ._saving import load, save
 
 __all__ = [
     "AbstractGaussian",
@@ -56,16 +57,19 @@ __all__ = [
     "fit_mixture",
     "gibbs",
     "gp",
+    "interop",
     "kalman",
     "kl_divergence",
     "kl_terms",
     "laplace",
+    "load",
     "mutual_information",
     "nn",
     "plot",
     "product",
     "regression",
     "runtime_checks",
+    "save",
     "stack",
     "wasserstein_squared",
 ]

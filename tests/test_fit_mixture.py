@@ -48,6 +48,14 @@ def test_units_change_nothing(scale):
     assert adjusted_rand_score(labels(plain, IRIS), labels(scaled, x)) == 1
 
 
+@pytest.mark.parametrize("noise_columns", [1, 3])
+def test_groups_in_one_column_beside_plain_noise(noise_columns):
+    group, x = np.arange(150) % 3, np.float32(np.random.default_rng(0).normal(size=(150, 4)))
+    x[:, : 4 - noise_columns] += 12 * group[:, None]
+    found = [labels(gj.fit_mixture(jax.random.key(seed), x, 3), x) for seed in range(20)]
+    assert min(adjusted_rand_score(group, each) for each in found) == 1
+
+
 def textbook_step(kind, x, frequencies, weights, means, covariances):
     """The log-likelihood, and the next parameters. Gaps hold NaN."""
     terms, filled = np.zeros((len(x), len(weights))), np.zeros((len(x), *means.shape))

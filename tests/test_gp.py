@@ -29,7 +29,11 @@ KERNELS = {
         2 * reference.ExpSineSquared(1.3, 3) * reference.RationalQuadratic(2, 0.7) + 0.5,
         0,
     ),
-    "linear": (lambda: gp.Linear(variance=0.1), 0.1 * reference.DotProduct(0), slice(None)),
+    "linear": (
+        lambda: sum([gp.Linear(variance=0.05)] * 2),
+        0.1 * reference.DotProduct(0),
+        slice(None),
+    ),
     "function": (lambda: lambda a, b: jnp.exp(-((a - b) ** 2) / 2), reference.RBF(1), 0),
 }
 

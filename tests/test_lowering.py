@@ -79,7 +79,7 @@ def test_export_with_a_symbolic_batch():
 @pytest.mark.parametrize("dim", [3, 12])
 @pytest.mark.parametrize("how", ["automatic", "shard_map"])
 def test_sharded_batch(how, dim):
-    mesh = jax.make_mesh((2,), ("members",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2,), ("members",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     spec, held = PartitionSpec("members"), parameters(np.random.default_rng(3), (200,), dim)
 
     def score(mean, covariance):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -57,6 +58,9 @@ class Mixture(AbstractBatch):
         joint_shape(**{"components": components.batch_shape[:-1], name: given.shape[:-1]})
         become(self, from_parts(components, _as_logits(given, name=name)))
 
+    def __repr__(self) -> str:
+        return f"Mixture(components={self.components!r}, logits={eqx.tree_pformat(self.logits)})"
+
     @property
     def batch_shape(self) -> Shape:
         """The shape of the batch of mixtures, which leaves out K."""
@@ -108,6 +112,12 @@ class Mixture(AbstractBatch):
     def variance(self) -> Vector:
         """The diagonal of `covariance`."""
         return self._average(self.components.variance + self._gaps() ** 2)
+
+    @property
+    @compiled
+    def stddev(self) -> Vector:
+        """The square root of `variance`."""
+        return jnp.sqrt(self.variance)
 
     @property
     @compiled

@@ -26,6 +26,11 @@ class AbstractParameters(AbstractBatch):
     matrix: eqx.AbstractVar[AbstractMatrix]
     is_information: eqx.AbstractClassVar[bool]
 
+    def __repr__(self) -> str:
+        names = ("eta", "precision") if self.is_information else ("mean", "covariance")
+        vector, matrix = (eqx.tree_pformat(x, width=400) for x in (self.vector, self.matrix))
+        return f"{type(self).__name__}({names[0]}={vector}, {names[1]}={matrix})"
+
     @property
     def dim(self) -> int:
         """The number of coordinates, d."""

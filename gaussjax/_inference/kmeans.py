@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._linalg import chunks
 from .._linalg.library import matmul
@@ -51,9 +51,7 @@ def _seeds(key: PRNGKeyArray, rows: Rows, count: int) -> Centres:
     return lax.scan(add, jnp.full_like(rows.shares, jnp.inf), inputs)[1]
 
 
-def cluster(key: PRNGKeyArray, rows: Rows, count: int) -> tuple[Centres, Float[Array, " dim"]]:
-    """The centres, and each column's variance within the clusters."""
-
+def _lloyd(key: PRNGKeyArray, rows: Rows, count: int) -> tuple[Centres, Float[Array, " dim"]]:
     def sums(centres: Centres, chunk: Rows) -> tuple[Array, Array, Array]:
         distances = _distances(centres, chunk)
         is_nearest = (distances == distances.min(0)).astype(centres.dtype)
@@ -77,3 +75,17 @@ def cluster(key: PRNGKeyArray, rows: Rows, count: int) -> tuple[Centres, Float[A
     seeds = _seeds(key, rows, count)
     unknown = jnp.zeros_like(seeds[0])
     return lax.while_loop(improves, step, (0, seeds, unknown, unknown[0]))[1:3]
+
+
+def cluster(
+    key: PRNGKeyArray, rows: Rows, count: int, by_range: Bool[Array, ""]
+) -> tuple[Centres, Float[Array, " dim"]]:
+    """The centres, and each column's variance within the clusters.
+
+    Measuring `by_range` favours a column that falls into groups over one of plain noise.
+    Measuring by the standard deviation, as the rows are, minds an outlier less.
+    """
+    spread = rows.x.max((0, 2)) - rows.x.min((0, 2))
+    unit = jnp.where(by_range & (spread > 0), spread, 1)
+    centres, variance = _lloyd(key, rows._replace(x=rows.x / unit[:, None]), count)
+    return centres * unit, variance * unit**2

@@ -139,9 +139,14 @@ def _from_mixture(init: Mixture, sample: Sample, kind: CovarianceType) -> Parame
 
 
 def _from_clusters(
-    key: PRNGKeyArray, sample: Sample, count: int, ridge: Scalar, kind: CovarianceType
+    key: PRNGKeyArray,
+    by_range: Array,
+    sample: Sample,
+    count: int,
+    ridge: Scalar,
+    kind: CovarianceType,
 ) -> Parameters:
-    centres, variance = kmeans.cluster(key, sample.rows, count)
+    centres, variance = kmeans.cluster(key, sample.rows, count, by_range)
     weights = jnp.full(count, 1 / count, centres.dtype)
     matrix = assemble(Diagonal, log_scale=jnp.log(variance + ridge)[None] / 2)
     return Parameters(weights, centres, _of_type(matrix, weights, kind))
@@ -195,8 +200,11 @@ def _fit(
     if init is not None:
         best, collapsed = run(_from_mixture(init, sample, kind))
     else:
-        keys = jax.random.split(key, restarts)
-        runs, flags = lax.map(lambda k: run(_from_clusters(k, sample, count, ridge, kind)), keys)
+        by_range = (jnp.arange(restarts) % 2 == 0) & (kind != "isotropic")
+        runs, flags = lax.map(
+            lambda start: run(_from_clusters(start[0], start[1], sample, count, ridge, kind)),
+            (jax.random.split(key, restarts), by_range),
+        )
         usable = jnp.isfinite(runs.log_likelihood)
         wanted = jnp.where((usable & ~flags).any(), usable & ~flags, usable)
         index = jnp.argmax(jnp.where(wanted, runs.log_likelihood, -jnp.inf))

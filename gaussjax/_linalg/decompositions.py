@@ -16,7 +16,8 @@ def _finite(matrix: Tensor) -> Tensor:
 @kernel(2, unrolls=False)
 def singular_values(ops: Arrays, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """U, s and Vᵀ of a square matrix, with s descending."""
-    return jnp.linalg.svd(_finite(matrix), full_matrices=False)[:]
+    left, values, right = jnp.linalg.svd(_finite(matrix), full_matrices=False)
+    return left, values, right
 
 
 @kernel(2, unrolls=False)

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm import trange
 
-Loss = Callable[[Model, PRNGKeyArray, Array], Float[Array, ""]]
+type Loss[Model] = Callable[[Model, PRNGKeyArray, Array], Float[Array, ""]]
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _batches(key: PRNGKeyArray, data: Array, batch_size: int) -> list[tuple[PRNG
 def train[Model: eqx.Module](
     key: PRNGKeyArray,
     model: Model,
-    loss: Loss,
+    loss: Loss[Model],
     data: Array,
     *,
     epochs: int,

@@ -63,8 +63,9 @@ class AbstractKernel(eqx.Module):
     def __mul__(self, other: Kernel | Values) -> "Product":
         return Product(self, _as_kernel(other))
 
-    def __radd__(self, other: Kernel | Values) -> "Sum":
-        return Sum(_as_kernel(other), self)
+    def __radd__(self, other: Kernel | Values) -> "AbstractKernel":
+        # Python's `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else Sum(_as_kernel(other), self)
 
     def __rmul__(self, other: Kernel | Values) -> "Product":
         return Product(_as_kernel(other), self)

@@ -106,8 +106,8 @@ def as_series(
         present = as_mask(mask, None)
         if present.shape not in (y.shape, (len(y), 1), (1, y.shape[1]), y.shape[1:]):
             raise ValueError(
-                f"mask must have the shape {y.shape} of y, or {(len(y), 1)} for whole rows; "
-                f"got {present.shape}. {_ONE_SERIES}"
+                f"mask must have shape (T, m) = {y.shape}, or (T, 1) for whole rows, as "
+                f"mask[:, None] gives; got {present.shape}. {_ONE_SERIES}"
             )
         present = present.reshape(-1, present.shape[-1])
     return Series(initial, with_time_axis(transition), with_time_axis(observation), y, present)
