@@ -4,8 +4,9 @@ VENV ?= .venv
 ARGS ?=
 BIN := $(VENV)/bin
 TORCH_VENV := .venv-torch
+DEVICE_TESTS := $(patsubst %,tests/test_%.py,device kernels hard_cases mixture fit_mixture gibbs regression gp kalman)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 .SECONDARY:
 
 demo: $(VENV)/.with-examples
@@ -21,6 +22,13 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.installed
 	$(BIN)/python -m benchmarks --torch-python $(TORCH_VENV)/bin/python $(ARGS)
+
+# It installs nothing, and takes the Python that has JAX for CUDA.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu:
+	$(PYTHON) -c "import jax; print(jax.devices('gpu'))"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 14 $(DEVICE_TESTS)
+	$(PYTHON) -m benchmarks --gpu $$($(PYTHON) -c "import torch" 2>/dev/null && echo --torch-python $(PYTHON)) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,61 +7,68 @@ import os
 import pathlib
 import platform
 import re
-import statistics
 
 import jax
 
+from . import limits, report
 from .measure import Torch, measure
-from .rows import all_rows
-
-COLUMNS = "Row|Ours, ms|Fastest peer, ms|Ratio|Floor|Without PyTorch|Compile, s|Temporary, MB"
-
-
-def line(result):
-    ours, peer = result["ours"], result["peer"]
-    missed = " missed" if result["ratio"] < result["floor"] else ""
-    cells = [
-        result["row"],
-        f"{ours['ms']:.3g}",
-        f"{peer['ms']:.3g} {peer['library']}",
-        f"{result['ratio']:.2f}",
-        f"{round(result['floor'], 2):g}{missed}",
-        f"{result['jax_ratio']:.2f}",
-        *(f"{ours[cost]:.1f}" if cost in ours else "" for cost in ("compile_s", "temporary_mb")),
-    ]
-    return f"| {' | '.join(cells)} |"
+from .rows import all_rows, device_rows, quick_rows
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies each row's count")
-    parser.add_argument("--torch-python", help="a Python that has PyTorch; else it is left out")
-    parser.add_argument("--json", type=pathlib.Path, help="also write every figure here")
+    add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--only", default="", help="a regular expression for the rows to run")
+    choose("--quick", action="store_true", help="a few minutes of typical rows")
+    choose("--gpu", action="store_true", help="typical rows, at sizes that fill a GPU")
+    add("--scale", type=float, default=1.0, help="multiplies each row's count")
+    add(
+        "--way",
+        choices=["jit", "eager", "scan"],
+        default="jit",
+        help="outside jit, or member by member",
+    )
+    add("--float64", action="store_true", help="in place of float32")
+    add("--torch-python", help="a Python that has PyTorch; else it is left out")
+    add("--json", type=pathlib.Path, help="also write every figure here")
     options = parser.parse_args()
-    rows = [row for row in all_rows(options.scale) if re.search(options.only, row.name)]
+    if options.gpu and jax.default_backend() == "cpu":
+        parser.error("JAX sees no GPU")
+    jax.config.update("jax_enable_x64", options.float64)
+    # Peers too must give the CPU's answer, and not TF32's.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    chosen = (device_rows if options.gpu else quick_rows if options.quick else all_rows)(
+        options.scale
+    )
+    rows = [row for row in chosen if re.search(options.only, row.name)]
     if not rows:
         parser.error(f"no row matches {options.only!r}")
 
     torch = Torch(options.torch_python) if options.torch_python else None
+    copy, product = limits.rates()
     setting = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
+        "copy": f"{copy / 1e9:.0f} GB/s",
+        "product": f"{product / 1e9:.0f} GFLOP/s",
         "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in ("jax", "numpyro", "distrax")},
+        **{name: importlib.metadata.version(name) for name in ("jax", "numpyro")},
         "torch": torch.version if torch else "not run",
     }
-    print(", ".join(f"{name} {value}" for name, value in setting.items()), end="\n\n")
-    print(f"| {COLUMNS.replace('|', ' | ')} |\n{'|---' * len(COLUMNS.split('|'))}|")
+    print(
+        ", ".join(f"{name} {value}" for name, value in setting.items()), "", report.HEADER, sep="\n"
+    )
     results = []
     for row in rows:
-        results.append(measure(row, torch))
-        print(line(results[-1]), flush=True)
+        if (result := measure(row, torch, options.way)) is None:
+            print(f"| {row.name} | no peer is installed for it, or it has no such way |")
+            continue
+        results.append(result)
+        print(report.line(result), flush=True)
         if options.json:
             options.json.write_text(json.dumps({"setting": setting, "rows": results}, indent=1))
-    met = sum(result["ratio"] >= result["floor"] for result in results)
-    mean = statistics.geometric_mean(result["ratio"] for result in results)
-    print(f"\n{met} of {len(results)} floors met; geometric mean of the ratios {mean:.2f}.")
+    if results:
+        print("", report.summary(results), sep="\n")
     if torch:
         torch.close()
 

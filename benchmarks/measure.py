@@ -5,11 +5,12 @@ import pickle
 import statistics
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
-from . import contenders, rows
+from . import contenders, limits, rows
 from .cases import OURS
 from .peers import NO_GRADIENT, PLAIN
 from .timing import sample_times
@@ -23,7 +24,7 @@ TORCH = ("PyTorch", "broadcast")
 
 class Torch:
     def __init__(self, python):
-        command = [python, "-m", "benchmarks.torch_worker"]
+        command = [python, "-m", "benchmarks.torch_worker", jax.default_backend()]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.version = pickle.load(self.process.stdout)
 
@@ -45,29 +46,54 @@ def with_gradient(function, positions):
     return jax.value_and_grad(total, positions)
 
 
-def _prepare(row, parameters, data):
+def _one_by_one(function):
+    return lambda *arguments: jax.lax.map(lambda member: function(*member), arguments)
+
+
+def _contenders(row, way):
+    functions = contenders.functions(row)
+    if way == "scan":
+        # Only a row whose arguments all run through the members can go one by one.
+        fits = (OURS, "vmap") in functions and row.work != "points"
+        return {who: _one_by_one(f) for who, f in functions.items() if fits and who[1] != "vmap"}
+    left_out = NO_GRADIENT if row.gradient else ()
+    return {who: f for who, f in functions.items() if who[0] not in left_out}
+
+
+def _compile(lowered, seconds):
+    start = time.perf_counter()
+    return lowered.compile(), seconds + time.perf_counter() - start
+
+
+def _prepare(row, parameters, data, way):
     """Each contender's call, and what it cost to compile."""
     keys = [jax.random.key(0)] if row.work.endswith("sample") else []
     arguments = jax.device_put([*keys, *parameters, *data])
     if row.work == "eager":
         return contenders.eager_calls(row, *arguments), {}
-    calls, costs = {}, {}
-    for who, function in contenders.functions(row).items():
-        if row.gradient and who[0] in NO_GRADIENT:
-            continue
-        if who[0] in PLAIN:
-            calls[who] = functools.partial(function, *parameters, *data)
-            continue
+    calls, costs, lowered = {}, {}, {}
+    for who, function in _contenders(row, way).items():
         if row.gradient:
             function = with_gradient(function, tuple(range(len(keys), len(keys + parameters))))
-        jax.clear_caches()
-        start = time.perf_counter()
-        compiled = jax.jit(function).lower(*arguments).compile()
-        costs[who] = {
-            "compile_s": time.perf_counter() - start,
-            "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
-        }
+        if who[0] in PLAIN:
+            calls[who] = functools.partial(function, *parameters, *data)
+        elif way == "eager":
+            calls[who] = functools.partial(function, *arguments)
+        else:
+            jax.clear_caches()
+            start = time.perf_counter()
+            lowered[who] = jax.jit(function).lower(*arguments), time.perf_counter() - start
+    # A GPU's host has cores to spare, and compiles slowly.
+    with ThreadPoolExecutor(1 if jax.default_backend() == "cpu" else None) as pool:
+        jobs = {who: pool.submit(_compile, *pair) for who, pair in lowered.items()}
+    for who, job in jobs.items():
+        compiled, seconds = job.result()
         calls[who] = functools.partial(compiled, *arguments)
+        costs[who] = {
+            "compile_s": seconds,
+            "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+            "least_ms": 1e3 * limits.least_seconds(compiled),
+        }
     return calls, costs
 
 
@@ -101,15 +127,29 @@ def _median_times(timers):
     return {who: statistics.median(times[who]) for who in times}
 
 
-def measure(row, torch):
-    parameters, data = rows.inputs(row)
-    calls, costs = _prepare(row, parameters, data)
+def _has_torch_peer(row):
+    # On CUDA, PyTorch takes many seconds to score millions of points under one Gaussian.
+    if row.work == "points" and row.count > 1 and jax.default_backend() != "cpu":
+        return False
+    return row.work in ("batch", "points", "kl") or row.work.startswith("low_rank")
+
+
+def _widened(x):
+    return np.asarray(x, float) if jax.config.jax_enable_x64 and x.dtype == np.float32 else x
+
+
+def measure(row, torch, way="jit"):
+    """The row's figures, or None if nothing can be compared."""
+    parameters, data = jax.tree.map(_widened, rows.inputs(row))
+    calls, costs = _prepare(row, parameters, data, way)
+    if all(who[0] == OURS for who in calls):
+        return None
     answers = {who: jax.tree.leaves(call()) for who, call in calls.items()}
     timers = {
         who: functools.partial(sample_times, lambda call=call: jax.block_until_ready(call()))
         for who, call in calls.items()
     }
-    if torch and (row.work in ("batch", "points", "kl") or row.work.startswith("low_rank")):
+    if torch and way != "scan" and _has_torch_peer(row):
         answers[TORCH] = torch.ask((row.work, row.form, row.gradient, parameters, data))
         timers[TORCH] = torch.ask
     _check_answers(row, answers, parameters)

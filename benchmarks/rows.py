@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from . import algebra, inference, models  # noqa: F401  They fill CASES.
+from . import algebra, inference, models, operations  # noqa: F401  They fill CASES.
 from .cases import CASES
 
 
@@ -68,6 +68,41 @@ def all_rows(scale=1.0):
         for form in _forms(work)
         for gradient, floor in zip((False, True), floors, strict=True)
         if floor is not None
+    ]
+
+
+# Work, dimension, and how many times the count a GPU takes.
+_TYPICAL = [
+    ("batch", 3, 33),
+    ("batch", 7, 14),
+    ("batch", 14, 12),
+    ("batch", 30, 10),
+    ("batch", 61, 4),
+    ("points", 3, 10),
+    ("points", 60, 10),
+    ("points", 1_907, 1),
+    ("kl", 6, 13),
+    ("condition", 6, 13),
+    ("diagonal_kl", 50, 50),
+    ("em_full", 8, 20),
+    ("kalman_many_models", 4, 100),
+    ("gp_evidence", 3, 3),
+]
+
+
+def quick_rows(scale=1.0):
+    wanted = {(work, dim, "moment") for work, dim, _ in _TYPICAL}
+    return [row for row in all_rows(scale) if (row.work, row.dim, row.form) in wanted]
+
+
+def device_rows(scale=1.0):
+    """The floors are a CPU's, so these only have to keep up."""
+    growth = {(work, dim): times for work, dim, times in _TYPICAL}
+    return [
+        dataclasses.replace(
+            row, count=row.count * growth[row.work, row.dim], floor=min(row.floor, 1)
+        )
+        for row in quick_rows(scale)
     ]
 
 

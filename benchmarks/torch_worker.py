@@ -8,11 +8,13 @@ from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, k
 
 from .timing import sample_times
 
+DEVICE = "cuda" if sys.argv[1:] == ["gpu"] else "cpu"
+
 
 def prepare(work, form, gradient, parameters, data):
     keyword = "covariance_matrix" if form == "moment" else "precision_matrix"
-    parameters = [torch.tensor(x, requires_grad=gradient) for x in parameters]
-    data = [torch.tensor(x) for x in data]
+    parameters = [torch.tensor(x, device=DEVICE, requires_grad=gradient) for x in parameters]
+    data = [torch.tensor(x, device=DEVICE) for x in data]
 
     def build(mean, matrix, factor=None):
         if factor is not None:
@@ -30,7 +32,13 @@ def prepare(work, form, gradient, parameters, data):
         total = value.sum()
         return [total, *torch.autograd.grad(total, parameters)]
 
-    return call
+    def finished():
+        results = call()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return results
+
+    return finished
 
 
 def serve():
@@ -46,7 +54,7 @@ def serve():
             reply = sample_times(call, request)
         else:
             call = prepare(*request)
-            reply = [x.detach().numpy() for x in call()]
+            reply = [x.detach().cpu().numpy() for x in call()]
 
 
 if __name__ == "__main__":

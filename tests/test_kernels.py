@@ -26,7 +26,7 @@ SIZES = [
     *((members, 4) for members in around(CPU.unrolled_members - 1)),
     *((MANY, dim) for dim in around(CPU.unrolled_dim)),
     *((members, 11) for members in around(CPU.swept_members - 1)),
-    *((MANY, dim) for dim in around(CPU.swept_dim or 40)),
+    *((MANY, dim) for dim in around(CPU.swept_dim)),
     *((members, 3) for members in (CPU.threaded_members - 1, *around(RAGGED - 1))),
     *((1, dim) for dim in around(int(CPU.blocked_dim) - 1)),
     (2, 421),

@@ -1,0 +1,139 @@
+"""A row for each remaining operation on a batch of dense Gaussians, beside its formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import linalg
+
+import gaussjax as gj
+
+from .cases import HAND, OURS, case
+
+
+def _times(*matrices):
+    product = matrices[0]
+    for matrix in matrices[1:]:
+        product = jnp.matmul(product, matrix, precision="highest")
+    return product
+
+
+def _apply(matrix, x):
+    return _times(matrix, x[..., None])[..., 0]
+
+
+def _law(g):
+    return g.mean, g.covariance
+
+
+def _inverse(c):
+    return linalg.cho_solve(
+        (jnp.linalg.cholesky(c), True), jnp.broadcast_to(jnp.eye(c.shape[-1]), c.shape)
+    )
+
+
+def _entropy(m, c, x, a):
+    pivots = jnp.diagonal(jnp.linalg.cholesky(c), axis1=-2, axis2=-1)
+    return (jnp.log(pivots) + np.log(2 * np.pi * np.e).item() / 2).sum(-1)
+
+
+def _whiten(m, c, x, a):
+    return linalg.solve_triangular(jnp.linalg.cholesky(c), (x - m)[..., None], lower=True)[..., 0]
+
+
+def _sensor(a):
+    return gj.LinearGaussian(a, None, gj.Isotropic(1.0, a.shape[-2]))
+
+
+def _reverse(m, c, x, a):
+    gain = _times(c, a.mT, _inverse(_times(a, c, a.mT) + jnp.eye(a.shape[-2])))
+    return gain, c - _times(gain, a, c)
+
+
+def _our_reverse(g, x, a):
+    back = _sensor(a).reverse(g)
+    return back.matrix, back.noise.as_array()
+
+
+def _our_information(g, x, a):
+    held = g.to_information()
+    return held.eta, held.precision
+
+
+# Ours, of a Gaussian, a point and a wide matrix; and the formula, of a mean and a covariance.
+_OPERATIONS = {
+    "entropy": (lambda g, x, a: g.entropy(), _entropy),
+    "whiten": (lambda g, x, a: g.whiten(x), _whiten),
+    "colorize": (
+        lambda g, x, a: g.colorize(x),
+        lambda m, c, x, a: m + _apply(jnp.linalg.cholesky(c), x),
+    ),
+    "affine": (
+        lambda g, x, a: g.affine(a).cholesky,
+        lambda m, c, x, a: jnp.linalg.cholesky(_times(a, c, a.mT)),
+    ),
+    "marginal": (
+        lambda g, x, a: g.marginal(slice(1, None, 2)).cholesky,
+        lambda m, c, x, a: jnp.linalg.cholesky(c[..., 1::2, 1::2]),
+    ),
+    "convolve": (
+        lambda g, x, a: g.convolve(gj.Gaussian.diagonal(x, log_variance=x)).cholesky,
+        lambda m, c, x, a: jnp.linalg.cholesky(c + jnp.exp(x)[..., None] * jnp.eye(x.shape[-1])),
+    ),
+    "to_information": (_our_information, lambda m, c, x, a: (_apply(_inverse(c), m), _inverse(c))),
+    "reverse": (_our_reverse, _reverse),
+    "principal_axes": (
+        lambda g, x, a: g.principal_axes().lengths,
+        lambda m, c, x, a: jnp.sqrt(jnp.linalg.eigvalsh(c))[..., ::-1],
+    ),
+}
+
+
+def _register(name, ours, formula):
+    def make(inputs, count, dim):
+        data = [inputs.normal(count, dim), inputs.normal(count, dim // 2, dim)]
+        functions = {OURS: lambda m, c, x, a: ours(gj.Gaussian(m, c), x, a), HAND: formula}
+        return inputs.gaussian(dim, count), data, functions
+
+    make.__name__ = name
+    case((20_021, 5), (1_013, 27), mapped=True)(make)
+
+
+for _name, _pair in _OPERATIONS.items():
+    _register(_name, *_pair)
+
+
+@case((200_003, 7), (20_021, 131))
+def fit(inputs, count, dim):
+    def by_hand(x):
+        gaps = x - x.mean(0)
+        return jnp.linalg.cholesky(_times(gaps.T, gaps) / count)
+
+    return (
+        [inputs.normal(count, dim)],
+        [],
+        {OURS: lambda x: gj.Gaussian.fit(x).cholesky, HAND: by_hand},
+    )
+
+
+@case((2_003, 11))
+def gibbs(inputs, count, dim):
+    """The mean of 101 chains, which is all that two samplers can agree on."""
+
+    def ours(mean, covariance, key):
+        return gj.gibbs(key, gj.Gaussian(mean, covariance).broadcast_to(101), count).mean((0, 1))
+
+    def by_hand(mean, covariance, key):
+        precision = _inverse(covariance)
+
+        def sweep(x, z):
+            def move(i, x):
+                pivot = precision[i, i]
+                return x.at[i].add(z[i] / jnp.sqrt(pivot) - _times(precision[i], x) / pivot)
+
+            return (jax.lax.fori_loop(0, dim, move, x),) * 2
+
+        noise = jax.random.normal(key, (count, dim, 101))
+        return mean + jax.lax.scan(sweep, jnp.zeros((dim, 101)), noise)[1].mean((0, 2))
+
+    mean, covariance = inputs.gaussian(dim)
+    return [20 * mean, covariance], [jax.random.PRNGKey(0)], {OURS: ours, HAND: by_hand}
