@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TORCH_VENV := .venv-torch
 DEVICE_TESTS := $(patsubst %,tests/test_%.py,device kernels hard_cases mixture fit_mixture gibbs regression gp kalman)
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs notebooks bench gpu
 .SECONDARY:
 
 demo: $(VENV)/.with-examples
@@ -19,6 +19,12 @@ lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy gaussjax
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(VENV)/.with-notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 bench: $(VENV)/.with-bench $(TORCH_VENV)/.installed
 	$(BIN)/python -m benchmarks --torch-python $(TORCH_VENV)/bin/python $(ARGS)

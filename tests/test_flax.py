@@ -2,13 +2,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import gaussjax as gj
 
 from .helpers import assert_close, law
-
-# Flax reads JAX's private modules, so it may fail to import beside the newest JAX.
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 @pytest.mark.usefixtures("default_promotion")

@@ -19,14 +19,15 @@ from .._checks import Faults, checked, not_finite, poison
 from .._distributions.base import AbstractGaussian, check_gaussians
 from .._distributions.parameters import NO_PRECISION
 from .._indices import Indices, select
-from .._inputs import Values, as_array, as_size, check_event, common_dtype, is_traced
-from .._linalg import factors, truncation
+from .._inputs import Shape, Values, as_array, as_size, check_event, common_dtype, is_traced
+from .._linalg import factors, fusion, truncation
 from .._linalg.library import matmul
 from .._matrices import dense
 from .._matrices.base import Square, Vector
 
 Blocks = tuple[tuple[int, ...], ...]
 Sweep = Callable[[Vector, Vector], Vector]
+Draw = Callable[[PRNGKeyArray, Shape], Array]
 
 
 def gibbs(
@@ -91,18 +92,22 @@ def _directions(root: Square, blocks: Blocks) -> Square:
     return directions
 
 
-def _free_sweep(directions: Square, probes: Square) -> Sweep:
-    """Without bounds a whole sweep is one linear map of the deviation from the mean."""
+def _free_sweep(directions: Square, probes: Square) -> tuple[Sweep, Draw]:
+    """Without bounds a whole sweep is a linear map of the deviation from the mean, plus noise."""
     # A unit triangular solve lets each move see those before it.
     coupling = jnp.tril(matmul(probes, directions.mT), -1)[..., None, :, :]
     gain = factors.apply_factor(coupling, directions.mT, transpose=True, inverse=True)
     slope = jnp.eye(gain.shape[-1], dtype=gain.dtype) - matmul(gain, probes)
-    return lambda gap, z: factors.matvec(slope, gap) + factors.matvec(gain, z)
+
+    def noise(key: PRNGKeyArray, shape: Shape) -> Array:
+        return factors.matvec(gain, fusion.standard_normal(key, shape, gain.dtype))
+
+    return lambda gap, drawn: factors.plain_matvec(slope, gap) + drawn, noise
 
 
 def _bounded_sweep(
     directions: Square, probes: Square, mean: Vector, lower: Vector, upper: Vector
-) -> Sweep:
+) -> tuple[Sweep, Draw]:
     def move(x: Vector, inputs: tuple[Vector, Vector, Array]) -> tuple[Vector, None]:
         direction, probe, level = inputs
         behind, ahead = (lower - x) / direction, (upper - x) / direction
@@ -111,17 +116,15 @@ def _bounded_sweep(
         step = truncation.quantile((probe * (mean - x)).sum(-1), least, most, level)
         return jnp.clip(x + step[..., None] * direction, lower, upper), None
 
+    def uniform(key: PRNGKeyArray, shape: Shape) -> Array:
+        return jax.random.uniform(key, shape, mean.dtype) + jnp.finfo(mean.dtype).eps / 2
+
     rows = jnp.moveaxis(directions, -2, 0), jnp.moveaxis(probes, -2, 0)
-    return lambda x, levels: lax.scan(move, x, (*rows, jnp.moveaxis(levels, -1, 0)))[0]
+    return lambda x, levels: lax.scan(move, x, (*rows, jnp.moveaxis(levels, -1, 0)))[0], uniform
 
 
 def _chain(
-    sweep: Sweep,
-    start: Vector,
-    draw: Callable[..., Array],
-    key: PRNGKeyArray,
-    count: int,
-    burn_in: int,
+    sweep: Sweep, draw: Draw, start: Vector, key: PRNGKeyArray, count: int, burn_in: int
 ) -> Array:
     warm_key, key = jax.random.split(key)
     if burn_in:
@@ -156,13 +159,10 @@ def _gibbs(
     start = jnp.broadcast_to(given.get("init", jnp.clip(mean, lower, upper)), shape)
 
     if given.keys() <= {"init"}:
-        sweep, normal = _free_sweep(directions, probes), lambda k, s: jax.random.normal(k, s, dtype)
-        draws = mean + _chain(sweep, start - mean, normal, key, count, burn_in)
+        draws = mean + _chain(*_free_sweep(directions, probes), start - mean, key, count, burn_in)
     else:
-        edge = jnp.finfo(dtype).eps / 2
         sweep = _bounded_sweep(directions, probes, mean, lower, upper)
-        uniform = lambda k, s: jax.random.uniform(k, s, dtype) + edge  # noqa: E731
-        draws = _chain(sweep, start, uniform, key, count, burn_in)
+        draws = _chain(*sweep, start, key, count, burn_in)
 
     has_room = jnp.broadcast_to(lower < upper, shape).all(-1)
     is_inside = ((start >= lower) & (start <= upper) & jnp.isfinite(start)).all(-1)
