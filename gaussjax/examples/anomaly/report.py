@@ -67,6 +67,7 @@ def plot(recording: Recording, scores: Scores, normal_rows: int, path: pathlib.P
     top.axhline(scores.threshold, color="C3", linestyle="--", linewidth=1)
     top.axvspan(1, normal_rows, color="0.9")
     top.set_yscale("symlog", linthresh=2 * scores.threshold)
+    top.yaxis.set_major_formatter("{x:.3g}")
     top.set_title("Drop in log-likelihood, nats (grey: normal rows; red: alarm)", loc="left")
     for ax, i in zip(axes, shown, strict=True):
         mean, band = scores.mean[:, i], 2 * scores.stddev[:, i]
