@@ -36,7 +36,7 @@ def _score(
     return square + (flaw + sign * log_det)
 
 
-@kernel(2, 1, 1)
+@kernel(2, 1, 1, is_light=True)
 def inverse_form(
     ops: Backend, packed: Tensor, x: Tensor, origin: Tensor, *, with_determinant: bool
 ) -> Tensor:
@@ -45,7 +45,7 @@ def inverse_form(
     return _score(ops, packed, whitened, x, origin, int(with_determinant))
 
 
-@kernel(2, 1, 1)
+@kernel(2, 1, 1, is_light=True)
 def completed_square(
     ops: Backend, packed: Tensor, x: Tensor, linear: Tensor, *, with_determinant: bool
 ) -> Tensor:

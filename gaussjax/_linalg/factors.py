@@ -95,7 +95,7 @@ def symmetrize_indefinite(
     return _average_if_close(matrix, matrix.mT, scale[..., :, None] * scale[..., None, :])
 
 
-@kernel(2)
+@kernel(2, is_light=True)
 def _cholesky(ops: Backend, matrix: Tensor, *, asymmetry: float | None, eps: float) -> Tensor:
     factor = ops.cholesky(
         matrix if asymmetry is None else _symmetrize(ops, matrix, tolerance=asymmetry)
@@ -144,7 +144,7 @@ def zero_or_nan(x: Array) -> Array:
     return 0 * lax.stop_gradient(x)
 
 
-@kernel(1)
+@kernel(1, is_light=True)
 def zero_if_finite(ops: Backend, x: Tensor) -> Tensor:
     """NaN if the vector holds NaN or ∞. A sum is faster than a reduction of booleans."""
     return ops.map(zero_or_nan, x).sum(-1)
@@ -154,7 +154,7 @@ def _zero_if_finite(ops: Backend, matrix: Tensor) -> Tensor:
     return zero_if_finite.formula(ops, matrix).sum(-1)
 
 
-@kernel(2)
+@kernel(2, is_light=True)
 def zero_if_sound(ops: Backend, packed: Tensor) -> Tensor:
     """NaN if the factor holds NaN or ∞."""
     return _zero_if_finite(ops, ops.lower(packed, ops.diagonal(packed)))
@@ -178,13 +178,13 @@ def expand(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
     return ops.matvec(rows[..., None, :, :], rows)
 
 
-@kernel(2)
+@kernel(2, is_light=True)
 def log_determinant(ops: Backend, packed: Tensor) -> Tensor:
     """log det L Lᵀ."""
     return 2.0 * ops.diagonal(packed).sum(-1)
 
 
-@kernel(2, 1, unroll_shared=False)
+@kernel(2, 1, unroll_shared=False, is_light=True)
 def apply_factor(
     ops: Backend, packed: Tensor, x: Tensor, *, transpose: bool, inverse: bool
 ) -> Tensor:
@@ -195,7 +195,7 @@ def apply_factor(
     return ops.matvec(factor.mT if transpose else factor, x)
 
 
-@kernel(2, 1, unroll_shared=False)
+@kernel(2, 1, unroll_shared=False, is_light=True)
 def apply_matrix(ops: Backend, packed: Tensor, x: Tensor, *, inverse: bool) -> Tensor:
     """L Lᵀ x, or (L Lᵀ)⁻¹ x."""
     apply = functools.partial(apply_factor.formula, ops, packed, inverse=inverse)
@@ -263,7 +263,7 @@ def scale_matrix(ops: Backend, matrix: Tensor, factor: Tensor) -> Tensor:
     return matrix * factor[..., None, None]
 
 
-@kernel(1, 0, is_final=True)
+@kernel(1, 0, is_final=True, is_light=True)
 def scale_vector(ops: Backend, x: Tensor, factor: Tensor) -> Tensor:
     return x * factor[..., None]
 

@@ -23,6 +23,9 @@ class Tuning:
     unrolled_dim: int = 8
     unrolled_members: int = 64
     always_unrolled_dim: int = 2
+    # The values of a factorisation and of its solves, in large batches, go further.
+    light_dim: int = 16
+    light_members: int = 1000
     # The derivative of a matrix that all members share is a matrix product beyond this.
     unrolled_shared_tangent_dim: int = 4
     # Up to this many terms, a product or a running sum is written as a plain sum. XLA then
