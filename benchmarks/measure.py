@@ -94,6 +94,9 @@ def _prepare(row, parameters, data, way):
             "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
             "least_ms": 1e3 * limits.least_seconds(compiled),
         }
+    for cost in costs.values():
+        # All do the same job, and XLA counts a term again in each place where it fuses it.
+        cost["least_ms"] = min(other["least_ms"] for other in costs.values())
     return calls, costs
 
 

@@ -1,6 +1,7 @@
 """Batch axes, which lead every leaf of an object and have length 1 where it is shared."""
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any, Self
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from . import _sharding
 from ._inputs import Shape, as_shape, common_dtype, is_traced
 
 
@@ -139,8 +141,9 @@ class AbstractBatch(eqx.Module):
         >>> g[1:3, 0].batch_shape
         (2,)
         """
-        entries = _expanded(index, self.batch_shape)
-        return jax.tree.map(lambda leaf: _take(leaf, entries, self.batch_shape), self)
+        shape = self.batch_shape
+        take = functools.partial(_take, entries=_expanded(index, shape), shape=shape)
+        return _sharding.call(lambda batch: jax.tree.map(take, batch), (self,))
 
     def __iter__(self) -> Iterator[Self]:
         if not self.batch_shape:

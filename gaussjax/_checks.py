@@ -51,7 +51,7 @@ def runtime_checks() -> Iterator[None]:
 
 def _raise_first(faults: Mapping[str, Any]) -> None:
     for message, members in faults.items():
-        bad = np.argwhere(members)
+        bad = np.argwhere(np.asarray(members))
         if len(bad) and np.ndim(members):
             more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
             raise ValueError(f"Batch member {bad[0].tolist()}{more}: {message}")

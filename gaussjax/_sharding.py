@@ -16,12 +16,8 @@ def call(function: Callable[..., Any], arguments: tuple) -> Any:
     mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return function(*arguments)
-    sharded = {
-        size: axes
-        for x in types
-        for size, axes in zip(x.shape, x.sharding.spec, strict=False)
-        if axes
-    }
+    pairs = [pair for x in types for pair in zip(x.shape, x.sharding.spec, strict=False)]
+    sharded = {size: axes for size, axes in pairs if axes}
 
     def sharding(result: Any) -> NamedSharding:
         """An axis as long as a sharded one is taken for it. A wrong guess only costs time."""

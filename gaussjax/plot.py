@@ -16,7 +16,7 @@ from ._distributions.mixture import Mixture
 from ._distributions.normal import Normal
 from ._extras import require
 from ._indices import Indices
-from ._inputs import Values
+from ._inputs import Values, as_scalar
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,7 +84,7 @@ def band(
     `law` is a `Normal` of n elements, a Gaussian of dimension n, or a batch of n Gaussians
     or mixtures, which gets a band for each coordinate.
     """
-    places = np.asarray(x)
+    places, level = np.asarray(x), float(as_scalar(level, "level", float))
     curves: tuple[Any, ...]
     if isinstance(law, Mixture):
         curves = law.mean, *_mixture_interval(law, level)

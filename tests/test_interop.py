@@ -73,6 +73,10 @@ def test_svi_trains_a_gaussian_as_its_guide(loss):
 def test_numpyro_takes_mixtures_and_normals():
     mixture = to_numpyro(gj.Mixture(gj.Gaussian([[0], [2]], [[1]]), weights=[1, 1]))
     assert not mixture.has_rsample
+    scalar = to_numpyro(gj.Normal(1, stddev=2))
+    assert_close(
+        (scalar.cdf(0.0), scalar.icdf(0.3)), (stats.norm.cdf(-0.5), stats.norm.ppf(0.3, 1, 2))
+    )
     assert_close(mixture.log_prob(jnp.ones(1)), stats.norm.logpdf(1))
     images = jax.vmap(lambda x: to_numpyro(gj.Normal(x, stddev=1, event_ndims=2)))(
         jnp.zeros((5, 2, 3))
@@ -104,6 +108,8 @@ def test_scipy():
     assert_close(to_scipy(from_scipy(stats.norm([1, 2], 3))).cdf(0), stats.norm.cdf(0, [1, 2], 3))
     with pytest.raises(ValueError, match="each member"):
         to_scipy(gj.Gaussian(DATA, NOISE))
+    with pytest.raises(ValueError, match="to_gaussian"):
+        to_scipy(gj.Normal(DATA, stddev=1, event_ndims=1))
     with pytest.raises(TypeError, match="multivariate_normal"):
         from_scipy(stats.t(3))
 

@@ -30,6 +30,8 @@ SIZES = [
     *((members, 3) for members in (CPU.threaded_members - 1, *around(RAGGED - 1))),
     *((1, dim) for dim in around(int(CPU.blocked_dim) - 1)),
     (2, 421),
+    *((members, 9) for members in around(CPU.light_members - 1)),
+    *((CPU.light_members, dim) for dim in around(CPU.light_dim)),
 ]
 
 

@@ -177,3 +177,21 @@ def test_bounds_in_saturation_and_for_a_thin_posterior():
     assert_close(both(saturated, saturated), (0, 0))
     thin = gj.Gaussian([0, 0], np.ones((2, 2)), allow_singular=True)
     assert np.isneginf(both(thin, OpaquePrior())).all()
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize(
+    "options", [{}, {"covariance_type": "full"}, {"covariance_type": "low_rank", "rank": 1}]
+)
+def test_an_absent_expert_adds_nothing_to_the_gradient(options):
+    head, prior = gj.nn.GaussianHead(3, 2, key=KEY, **options), gj.Gaussian.standard(2)
+
+    @jax.jit
+    @jax.grad
+    def gradient(head, x, weights):
+        fused = gj.product(prior, head(x), weights=weights).gaussian
+        return gj.kl_divergence(fused, prior).sum()
+
+    x, weights = np.float32([[1, 2, 3], [np.nan] * 3]), np.float32([[1, 1], [1, 0]])
+    assert_close(gradient(head, x, weights).weight, gradient(head, x[:1], weights[:1]).weight)
+    assert jax.jit(lambda x: head(x).is_valid)(x).tolist() == [True, False]

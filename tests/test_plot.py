@@ -41,6 +41,9 @@ def test_bands():
     assert_close(edges(ax, 2), np.array(stats.norm.interval(0.9, 1, 2)))
     assert len(gj.plot.band([0, 1], PAIR, ax=Figure().subplots()).lines) == 3
 
+    with pytest.raises(ValueError, match="level must be a scalar"):
+        gj.plot.band([0, 1], PAIR.marginal([0, 1])[0], level=[0.5, 0.9], ax=ax)
+
     mixtures = gj.Mixture(PAIR.marginal(0), weights=[[1, 1], [1, 9]])
     ends = edges(gj.plot.band([0, 1], mixtures, level=0.9, ax=Figure().subplots()), 1)
     assert_close(stats.norm.cdf(ends[:, None], MEAN[:, 0], 2) @ [0.1, 0.9], [0.05, 0.95])

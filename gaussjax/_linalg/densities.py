@@ -36,7 +36,7 @@ def _score(
     return square + (flaw + sign * log_det)
 
 
-@kernel(2, 1, 1, is_light=True)
+@kernel(2, 1, 1, is_light=True, has_light_tangent=True)
 def inverse_form(
     ops: Backend, packed: Tensor, x: Tensor, origin: Tensor, *, with_determinant: bool
 ) -> Tensor:

@@ -104,7 +104,7 @@ def _cholesky(ops: Backend, matrix: Tensor, *, asymmetry: float | None, eps: flo
     return repacked(ops, factor, margin)
 
 
-@kernel(2, 2)
+@kernel(2, 2, is_light=True, has_light_tangent=True)
 def cholesky_tangent(ops: Backend, packed: Tensor, tangent: Tensor) -> Tensor:
     factor = unpacked(ops, packed)
     moved = ops.cholesky_tangent(factor, 0.5 * (tangent + ops.transposed(tangent)))
@@ -178,7 +178,7 @@ def expand(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
     return ops.matvec(rows[..., None, :, :], rows)
 
 
-@kernel(2, is_light=True)
+@kernel(2, is_light=True, has_light_tangent=True)
 def log_determinant(ops: Backend, packed: Tensor) -> Tensor:
     """log det L Lᵀ."""
     return 2.0 * ops.diagonal(packed).sum(-1)

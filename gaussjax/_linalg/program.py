@@ -48,6 +48,7 @@ class Hints:
     is_final: bool = False
     # It is no longer than a Cholesky factorisation, so it compiles at larger sizes.
     is_light: bool = False
+    has_light_tangent: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +86,8 @@ class Formula:
         if not self.hints.unrolls or many and thresholds.count(batch) == 1:
             return False
         dim = tuning.unrolled_dim if many else tuning.always_unrolled_dim
-        if (
-            self.hints.is_light
-            and thresholds.count(operands[0].shape[: len(self.batch)]) >= tuning.light_members
-        ):
+        matrices = thresholds.count(operands[0].shape[: len(self.batch)])
+        if self.hints.is_light and matrices >= tuning.light_members:
             dim = max(dim, tuning.light_dim)
         # The first operand is the matrix. Two factors side by side still count as small.
         sizes = [size for x in operands for size in x.shape[len(self.batch) :]]
@@ -203,7 +202,7 @@ def _batch(operands: Sequence, axes: Sequence, *, program: Program) -> tuple:
 def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Array]:
     """Runs a program, in the shape in which XLA vectorises it."""
     formula = _formula(program)
-    if program is not formula:
+    if program is not formula and not formula.hints.has_light_tangent:
         tuning = dataclasses.replace(tuning, light_dim=0)
     if program is not formula and thresholds.count(operands[0].shape[: len(formula.batch)]) == 1:
         tuning = dataclasses.replace(tuning, unrolled_dim=tuning.unrolled_shared_tangent_dim)

@@ -23,9 +23,9 @@ class Tuning:
     unrolled_dim: int = 8
     unrolled_members: int = 64
     always_unrolled_dim: int = 2
-    # The values of a factorisation and of its solves, in large batches, go further.
+    # In large batches a factorisation and its solves go further, for seconds more of compiling.
     light_dim: int = 16
-    light_members: int = 1000
+    light_members: int = 2000
     # The derivative of a matrix that all members share is a matrix product beyond this.
     unrolled_shared_tangent_dim: int = 4
     # Up to this many terms, a product or a running sum is written as a plain sum. XLA then

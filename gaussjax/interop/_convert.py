@@ -36,6 +36,8 @@ def to_scipy(law: AbstractGaussian | Normal) -> Any:
     """
     stats = require("scipy.stats", "to_scipy", "scipy")
     if isinstance(law, Normal):
+        if law.event_ndims:
+            raise ValueError("SciPy's norm has no event axes to sum over. Pass law.to_gaussian().")
         return stats.norm(np.asarray(law.mean, float), np.asarray(law.stddev, float))
     if not isinstance(law, AbstractGaussian):
         raise TypeError(f"law must be a Gaussian or a Normal, got {type(law).__name__}.")
@@ -60,7 +62,7 @@ def from_scipy(frozen: Any) -> Gaussian | Normal:
     if not isinstance(frozen, type(stats.multivariate_normal())):
         raise TypeError(
             "frozen must come from scipy.stats.multivariate_normal(mean, cov) or "
-            f"scipy.stats.norm(loc, scale), got {type(frozen).__name__}."
+            f"scipy.stats.norm(loc, scale), got {type(frozen)}."
         )
     if frozen.cov_object.rank < frozen.dim:
         return Gaussian(frozen.mean, Singular(frozen.cov))

@@ -1,5 +1,7 @@
 """Our distributions behind NumPyro's interface. Importing this module imports NumPyro."""
 
+from typing import cast
+
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints, kl
 
@@ -43,6 +45,12 @@ class Adapter(Distribution):
     @property
     def variance(self) -> Array:
         return self.law.variance
+
+    def cdf(self, value: Array) -> Array:
+        return super().cdf(value) if self.event_dim else cast(Normal, self.law).cdf(value)
+
+    def icdf(self, q: Array) -> Array:
+        return super().icdf(q) if self.event_dim else cast(Normal, self.law).quantile(q)
 
     def entropy(self) -> Array:
         return super().entropy() if isinstance(self.law, Mixture) else self.law.entropy()

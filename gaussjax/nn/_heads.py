@@ -11,6 +11,7 @@ from .._batch import assemble
 from .._checks import Faults, checked, compiled, not_finite
 from .._distributions.gaussian import Gaussian
 from .._inputs import Values, as_arrays, as_size, check_event, common_dtype
+from .._linalg import factors
 from .._linalg.library import matmul
 from .._matrices import low_rank
 from .._matrices.base import AbstractMatrix
@@ -72,7 +73,7 @@ def _from_outputs(
     if covariance_type == "low_rank":
         factor = rest.reshape(*mean.shape, rest.shape[-1] // dim)
         matrix = low_rank.from_parts(cast(Diagonal, matrix), factor)
-    return Gaussian._of(mean, matrix), lambda: not_finite(raw, "raw", 1)
+    return Gaussian._of(mean, matrix), lambda: not_finite(raw, "The network's raw output", 1)
 
 
 @final
@@ -118,4 +119,6 @@ class GaussianHead(eqx.Module):
 
 @compiled
 def _layer(features: Array, weight: Array, bias: Array) -> Array:
-    return matmul(features, weight) + bias
+    # An absent example may hold NaN. Its own result is NaN, but it adds none to the gradient.
+    flaw = factors.zero_if_finite(jax.lax.stop_gradient(features))[..., None]
+    return matmul(jnp.where(flaw == 0, features, 0), weight) + bias + flaw
