@@ -113,11 +113,14 @@ def test_many_points(form, points):
 
 
 @pytest.mark.parametrize(
-    ("members", "points", "dim"), [(500, 1, 6), (200, 1, 20), (3, 500, 40), (1, 20, 320)]
+    ("members", "points", "dim"),
+    [(500, 1, 6), (200, 1, 20), (3, 500, 40), (1, 20, 320), (CPU.light_members, 1, 11)],
 )
-def test_ill_conditioned_error_is_like_lapack(members, points, dim):
+@pytest.mark.parametrize("condition", [1e6, 1e3])
+@pytest.mark.sampled(every=4)
+def test_ill_conditioned_error_is_like_lapack(members, points, dim, condition):
     rng = np.random.default_rng(dim)
-    covariance = np.float32(positive_definite(rng, (members,), dim, condition=1e5))
+    covariance = np.float32(positive_definite(rng, (members,), dim, condition=condition))
     x = np.float32(rng.normal(size=(members, points, dim)))
 
     def lapack(dtype):
@@ -134,7 +137,9 @@ def test_ill_conditioned_error_is_like_lapack(members, points, dim):
     assert error(np.asarray(ours)) < 4 * error(lapack(np.float32))
 
 
-@pytest.mark.parametrize(("members", "dim"), [(5, 2), (5, 5), (MANY, 5), (MANY, 17), (5, 305)])
+@pytest.mark.parametrize(
+    ("members", "dim"), [(5, 2), (5, 5), (MANY, 5), (MANY, 17), (5, 305), (CPU.light_members, 9)]
+)
 @pytest.mark.sampled(every=2)
 def test_bad_members_are_nan_on_every_path(members, dim):
     rng = np.random.default_rng(dim)

@@ -48,6 +48,28 @@ def test_cuda_has_no_callback_and_no_reduced_precision(form, kind, members, dim)
     assert not flaws(text)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_promotion")
+def test_the_models_on_cuda_have_no_flaws_either():
+    def results(matrix, x):
+        g, f = gj.Gaussian(x[0], matrix), gj.LinearGaussian(matrix, None, matrix)
+        process = gj.gp.GaussianProcess(gj.gp.RBF() + gj.gp.Linear())
+        return (
+            [gj.fit_mixture(KEY, x, 3, covariance_type=kind) for kind in ("full", "diagonal")],
+            gj.fit_mixture(KEY, x, 3, mask=x > 0).mixture.log_prob(x),
+            gj.gibbs(KEY, g, 5, blocks=[slice(12)], lower=0),
+            gj.regression.fit(x, x[:, 0], noise_variance=1).predict(x),
+            [
+                process.condition(x, x[:, 0], noise_variance=1, inducing=z)(x)
+                for z in (None, x[:20])
+            ],
+            [gj.kalman.smooth(g, f, f, x, parallel=parallel) for parallel in (False, True)],
+            gj.laplace(g.log_prob, x[1]),
+        )
+
+    assert not flaws(for_cuda(results, jnp.eye(12), jnp.ones((300, 12))))
+
+
 def test_the_search_for_flaws_finds_them():
     assert flaws(for_cuda(lambda a: a @ a, jnp.eye(3)))
     with gj.runtime_checks():
