@@ -50,6 +50,11 @@ def as_array(values: Values, name: str, dtype: DTypeLike) -> Array:
 
     Concrete values stay concrete, also inside `jit`, so that they can be checked.
     """
+    if isinstance(values, np.ma.MaskedArray):
+        raise ValueError(
+            f"{name} is a masked array. Pass its data and, where there is a mask argument, "
+            "mask=~np.ma.getmaskarray(x): here True means present."
+        )
     if is_float_array(values):
         return values
     try:

@@ -124,7 +124,9 @@ def _rebuild(structure: Any, archive: zipfile.ZipFile) -> Any:
             return array
         case {"type": name, **fields} if name in TYPES:
             if set(fields) == {field.name for field in dataclasses.fields(TYPES[name])}:
-                return assemble(TYPES[name], **{n: _rebuild(x, archive) for n, x in fields.items()})
+                return assemble(
+                    TYPES[name], **{str(n): _rebuild(x, archive) for n, x in fields.items()}
+                )
     raise ValueError(f"it holds {str(structure)[:80]}, which is no known type or array of floats")
 
 

@@ -193,3 +193,9 @@ def test_arithmetic_is_not_defined():
     for operation in (lambda: G + G, lambda: G * G, lambda: 2 * G):
         with pytest.raises(TypeError):
             operation()
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_masked_array_does_not_lose_its_mask(dtype):
+    with pytest.raises(ValueError, match="masked array"):
+        gj.Gaussian.fit(np.ma.masked_equal(np.array([[1], [2], [-99]], dtype), -99))

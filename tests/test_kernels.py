@@ -9,7 +9,7 @@ import gaussjax as gj
 from gaussjax._linalg.tuning import CPU
 
 from .differences import check_derivatives
-from .helpers import FORMS, assert_close, build, moments, parameters, positive_definite
+from .helpers import FORMS, KEY, assert_close, build, moments, parameters, positive_definite
 from .operations import OPERATIONS, expected, log_prob
 
 
@@ -176,3 +176,9 @@ def test_a_long_thin_factor(dim):
         value, (dim * np.log(2 * np.pi * np.e) + np.linalg.slogdet(capacitance)[1]) / 2, 1e-6
     )
     assert_close(dim * gradient, dim * factor @ np.linalg.inv(capacitance))
+
+
+def test_a_ragged_draw_has_the_numbers_of_jax(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    draws = gj.Gaussian.standard(1).sample(KEY, RAGGED)
+    assert_close(draws, jax.random.normal(KEY, (RAGGED, 1)), 1e-6)

@@ -107,6 +107,7 @@ class Arrays:
         return _with_shared_axes_as_rows(lambda a, rows: matmul(rows, a.mT), matrix, x)
 
     def gram(self, tall: Matrix) -> Matrix:
+        """XᵀX, which only formulas that never unroll can ask for."""
         rows, columns = (count((size,)) for size in tall.shape[-2:])
         is_thin = 4 < columns <= self.tuning.chunked_columns and rows >= self.tuning.chunked_rows
         return _chunked_gram(tall) if is_thin else matmul(tall.mT, tall)

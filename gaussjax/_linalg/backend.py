@@ -41,10 +41,6 @@ class Backend(Protocol):
         """A x."""
         ...
 
-    def gram(self, tall: Tensor) -> Tensor:
-        """XᵀX."""
-        ...
-
     def solve(self, factor: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
         """L⁻¹ x or L⁻ᵀ x, for a lower triangular L."""
         ...

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, DTypeLike, PRNGKeyArray
 
-from .tuning import CPU, Tuning, count
+from .tuning import Tuning, count, of_default_device
 
 Shape = tuple[int, ...]
 Reshape = Callable[[Shape], Shape]
@@ -30,7 +30,8 @@ def stored(x: Array) -> Array:
 def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
     """The numbers of `jax.random.normal`, from one loop that the threads share evenly."""
     size = math.prod(shape)
-    spare = -size % CPU.even_multiple if count(shape) >= CPU.threaded_members else 0
+    tuning = of_default_device()
+    spare = -size % tuning.even_multiple if count(shape) >= tuning.threaded_members else 0
     flat = jax.random.normal(key, (size + spare,), dtype)
     return (lax.optimization_barrier(flat)[:size] if spare else flat).reshape(shape)
 

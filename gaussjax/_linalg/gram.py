@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from . import decompositions, factors
+from .arrays import Arrays
 from .backend import Backend, Tensor
 from .library import matmul
 from .program import kernel
@@ -27,7 +28,7 @@ _LONG = 256
 
 
 @kernel(2, unrolls=False)
-def _gram(ops: Backend, tall: Tensor) -> Tensor:
+def _gram(ops: Arrays, tall: Tensor) -> Tensor:
     return ops.gram(tall)
 
 

@@ -87,7 +87,9 @@ CPU = dataclasses.replace(
 
 def of_default_device() -> Tuning:
     """For a layout that is chosen while tracing, before the platform is known for sure."""
-    return CPU if jax.default_backend() == "cpu" else PORTABLE
+    if jax.default_backend() != "cpu":
+        return PORTABLE
+    return CPU if jax.device_count() == 1 else SHARDED_CPU
 
 
 def count(shape: tuple[int, ...]) -> int:

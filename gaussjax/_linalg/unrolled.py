@@ -136,9 +136,6 @@ class Unrolled:
     def matvec(self, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
         return _dot(matrix, x[..., None, :])
 
-    def gram(self, tall: np.ndarray) -> np.ndarray:
-        return self.matvec(tall.mT[..., None, :, :], tall.mT)
-
     def solve(self, factor: np.ndarray, x: np.ndarray, transpose: bool = False) -> np.ndarray:
         if transpose:
             return self.solve(factor.mT[..., ::-1, ::-1], x[..., ::-1])[..., ::-1]
