@@ -170,7 +170,14 @@ def pairplot(
         else:
             if clouds:
                 columns = [cloud[:, i] for cloud in clouds]
-                ax.hist(columns, 20, limits[i], density=True, stacked=True, color=colors, alpha=0.6)
+                ax.hist(
+                    columns,
+                    np.linspace(limits[i, 0], limits[i, 1], 21).tolist(),
+                    density=True,
+                    stacked=True,
+                    color=colors,
+                    alpha=0.6,
+                )
             _densities(ax, law, i, limits[i])
             ax.set_yticks([])
         ax.set(xlabel=_verbatim(names[j]), ylabel=_verbatim(names[i]))

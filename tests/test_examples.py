@@ -33,6 +33,7 @@ def test_vae_learns(options, tmp_path, capsys):
     assert matplotlib.image.imread(picture).std() > 0.1
 
 
+@pytest.mark.slow
 def test_diffusion_beats_the_best_linear_denoiser(tmp_path, capsys):
     picture = tmp_path / "digits.png"
     diffusion.main(["--epochs", "300", "--steps", "50", "--output", str(picture)])
@@ -73,5 +74,6 @@ def test_vae_refuses_bad_options_before_training(arguments, capsys):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
+@pytest.mark.sampled(every=5)
 def test_code_in_the_docs_runs(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {})

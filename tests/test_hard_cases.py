@@ -119,7 +119,7 @@ def test_product_with_a_vague_expert_and_at_a_tiny_scale():
 
 def temporary_bytes(function, *shapes):
     # A GPU's figure would include the workspace that its libraries reserve.
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     arguments = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=cpu) for shape in shapes]
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 

@@ -39,7 +39,7 @@ def options(model, parallel=False):
     return {"mask": None if model.mask.all() else model.mask, "parallel": parallel}
 
 
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=14)
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_filter_and_smoother_match_the_dense_joint(name, parallel):
@@ -86,7 +86,7 @@ def test_forecast_and_innovations(name):
     np.testing.assert_array_equal(np.isnan(found.standardized), ~model.mask)
 
 
-@pytest.mark.sampled(every=8)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "ranks", "parallel"),
     [

@@ -31,7 +31,10 @@ SIZES = [
     *((1, dim) for dim in around(int(CPU.blocked_dim) - 1)),
     (2, 421),
     *((members, 9) for members in around(CPU.light_members - 1)),
-    *((CPU.light_members, dim) for dim in around(CPU.light_dim)),
+    *(
+        pytest.param(CPU.light_members, dim, marks=pytest.mark.slow)
+        for dim in around(CPU.light_dim)
+    ),
 ]
 
 

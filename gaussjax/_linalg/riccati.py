@@ -100,8 +100,9 @@ def _until_steady(step: Callable[..., tuple[Matrix, Array]], first: Matrix, leng
         root, found = lax.scan(step, root, length=_WINDOW)
         roots = found[:, : dim * dim].reshape(_WINDOW, dim, dim)
         # A thin direction shows in its pivot, however long the row is.
-        scale = jnp.where(jnp.eye(dim, dtype=bool), abs(roots[0]), abs(roots[0]).max(-1)[:, None])
-        moves = abs(roots - roots[0]) > _STEADY_ULPS * jnp.finfo(first.dtype).eps * scale
+        sizes = abs(roots[:1])
+        scale = jnp.where(jnp.eye(dim, dtype=bool)[None], sizes, sizes.max(-1, keepdims=True))
+        moves = abs(roots - roots[:1]) > _STEADY_ULPS * jnp.finfo(first.dtype).eps * scale
         outputs = lax.dynamic_update_slice_in_dim(outputs, found, done, 0)
         return done + _WINDOW, root, outputs, anywhere(moves.any())
 
