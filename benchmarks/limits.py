@@ -18,7 +18,7 @@ def _seconds(function, x):
 def rates():
     """Bytes read and written in a second by a copy, and operations by a matrix product."""
     scale = 1 if jax.default_backend() == "cpu" else 4
-    vector, matrix = jnp.ones(4_000_000 * scale**3), jnp.ones((1024 * scale,) * 2)
+    vector, matrix = jnp.ones(4_000_000 * scale**3, jnp.float32), jnp.ones((1024 * scale,) * 2)
     copy = 2 * vector.nbytes / _seconds(jnp.negative, vector)
     return copy, 2 * len(matrix) ** 3 / _seconds(
         lambda a: jnp.matmul(a, a, precision="highest"), matrix

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import contenders, limits, rows
 from .cases import OURS
-from .peers import NO_GRADIENT, PLAIN
+from .peers import NO_FLOAT64, NO_GRADIENT, PLAIN
 from .timing import sample_times
 
 ROUNDS = 10
@@ -57,6 +57,7 @@ def _contenders(row, way):
         fits = (OURS, "vmap") in functions and row.work != "points"
         return {who: _one_by_one(f) for who, f in functions.items() if fits and who[1] != "vmap"}
     left_out = NO_GRADIENT if row.gradient else ()
+    left_out += NO_FLOAT64 if jax.config.jax_enable_x64 else ()
     return {who: f for who, f in functions.items() if who[0] not in left_out}
 
 

@@ -20,6 +20,7 @@ MODULES = {
 PLAIN = ("SciPy", "scikit-learn", "statsmodels")
 # gmmx's gradient with respect to a covariance is NaN.
 NO_GRADIENT = (*PLAIN, "gmmx")
+NO_FLOAT64 = ("gmmx",)
 
 
 class Lazy:
