@@ -90,9 +90,14 @@ _TYPICAL = [
 ]
 
 
-def quick_rows(scale=1.0):
+def _typical_rows(scale):
     wanted = {(work, dim, "moment") for work, dim, _ in _TYPICAL}
     return [row for row in all_rows(scale) if (row.work, row.dim, row.form) in wanted]
+
+
+def quick_rows(scale=1.0):
+    """Without the gradients and the largest matrices, whose peers take longest."""
+    return [row for row in _typical_rows(scale) if not row.gradient and row.dim < 61]
 
 
 def device_rows(scale=1.0):
@@ -102,7 +107,7 @@ def device_rows(scale=1.0):
         dataclasses.replace(
             row, count=row.count * growth[row.work, row.dim], floor=min(row.floor, 1)
         )
-        for row in quick_rows(scale)
+        for row in _typical_rows(scale)
     ]
 
 
