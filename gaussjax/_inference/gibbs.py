@@ -95,8 +95,8 @@ def _directions(root: Square, blocks: Blocks) -> Square:
 def _free_sweep(directions: Square, probes: Square) -> tuple[Sweep, Draw]:
     """Without bounds a whole sweep is a linear map of the deviation from the mean, plus noise."""
     # A unit triangular solve lets each move see those before it.
-    coupling = jnp.tril(matmul(probes, directions.mT), -1)[..., None, :, :]
-    gain = factors.apply_factor(coupling, directions.mT, transpose=True, inverse=True)
+    coupling = jnp.tril(matmul(probes, directions.mT), -1)
+    gain = factors.solve_rows(coupling, directions.mT, transpose=True)
     slope = jnp.eye(gain.shape[-1], dtype=gain.dtype) - matmul(gain, probes)
 
     def noise(key: PRNGKeyArray, shape: Shape) -> Array:

@@ -195,6 +195,15 @@ def apply_factor(
     return ops.matvec(factor.mT if transpose else factor, x)
 
 
+def solve_rows(
+    packed: Float[Array, "*#batch dim dim"],
+    rows: Float[Array, "*#batch rows dim"],
+    transpose: bool = False,
+) -> Float[Array, "*batch rows dim"]:
+    """L⁻¹ x, or L⁻ᵀ x, for each row x."""
+    return apply_factor(packed[..., None, :, :], rows, transpose=transpose, inverse=True)
+
+
 @kernel(2, 1, unroll_shared=False, is_light=True)
 def apply_matrix(ops: Backend, packed: Tensor, x: Tensor, *, inverse: bool) -> Tensor:
     """L Lᵀ x, or (L Lᵀ)⁻¹ x."""

@@ -70,8 +70,7 @@ def triangular_root(columns: Matrix) -> Matrix:
 
 
 def _solve_columns(packed: Matrix, matrix: Matrix, transpose: bool = False) -> Matrix:
-    shared = packed[..., None, :, :]
-    return factors.apply_factor(shared, matrix.mT, transpose=transpose, inverse=True).mT
+    return factors.solve_rows(packed, matrix.mT, transpose).mT
 
 
 def _one_after_another(model: Model, rows: Matrix, length: int) -> tuple[Array, ...]:

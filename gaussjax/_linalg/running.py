@@ -63,9 +63,7 @@ def add_scatter(root: Square, columns: Wide, weights: Weights) -> tuple[Square, 
 def _relative_factor(packed: Square, error: Square) -> Square:
     """The packed factor of I + L⁻¹ E L⁻ᵀ."""
     for _ in range(2):
-        error = factors.apply_factor(
-            packed[..., None, :, :], error, transpose=False, inverse=True
-        ).mT
+        error = factors.solve_rows(packed, error).mT
     return factors.cholesky(jnp.eye(error.shape[-1], dtype=error.dtype) + (error + error.mT) / 2, 0)
 
 
@@ -82,7 +80,6 @@ def corrected_singular(root: Square, error: Square, noise: Float[Array, "*batch 
     # The free columns of the sum decide all of it: F′ = (F Fᵀ + E)[:, free] F′[free]⁻ᵀ.
     error = error * free[..., None, :]
     relative = _relative_factor(packed, error * free[..., None])
-    solve = {"transpose": False, "inverse": True}
-    factor += factors.apply_factor(packed[..., None, :, :], error, **solve)
-    factor = factors.apply_factor(relative[..., None, :, :], factor, **solve)
+    factor += factors.solve_rows(packed, error)
+    factor = factors.solve_rows(relative, factor)
     return jnp.where(free[..., None], jnp.tril(factor), factor)

@@ -132,7 +132,7 @@ def whitener(matrix: Square) -> Square:
     fixed = (vectors / scale * jnp.where(values > 0, lax.rsqrt(values), 0)[..., None, :]).mT
     # The directions stay put, and a factor that is now the identity follows the matrix.
     packed = gram.factor_of(matmul(matmul(fixed, matrix), fixed.mT), jnp.zeros_like(fixed))
-    rows = factors.apply_factor(packed[..., None, :, :], fixed.mT, transpose=False, inverse=True)
+    rows = factors.solve_rows(packed, fixed.mT)
     return rows.mT * (values > 0)[..., None]
 
 
@@ -170,9 +170,7 @@ def free_factor(factor: Square) -> Square:
 def log_pseudo_determinant(factor: Square) -> Float[Array, "*batch"]:
     """log det FᵀF on the free columns: the free block's, times the support's stretch."""
     packed, free = free_factor(factor), free_coordinates(factor)
-    gain = factors.apply_factor(
-        packed[..., None, :, :], factor * ~free[..., None], transpose=True, inverse=True
-    )
+    gain = factors.solve_rows(packed, factor * ~free[..., None], transpose=True)
     identity = _on_diagonal(jnp.ones_like(free), factor)
     stretch = factors.triangularize(jnp.concatenate([gain.mT, identity], -1))
     return factors.log_determinant(packed) + factors.log_determinant(stretch)

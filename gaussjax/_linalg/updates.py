@@ -85,7 +85,7 @@ def of_covariance(root: Square, rows: Rows, residual: Residual) -> tuple[Square,
     # In reverse order, the inverse of the factor of a precision is lower triangular.
     root = root[..., ::-1]
     packed, weights, score = _all_at_once(rows, root, residual)
-    moved = factors.apply_factor(packed[..., None, :, :], root, transpose=False, inverse=True)
+    moved = factors.solve_rows(packed, root)
     return moved[..., ::-1], factors.matvec(root, weights), score
 
 
@@ -95,7 +95,7 @@ def of_precision(packed: Square, rows: Rows, residual: Residual) -> tuple[Square
     if count > dim:
         growth, _, score = _all_at_once(rows, factors.root(packed, inverse=True), residual)
         return factors.compose(packed, growth), score
-    design = factors.apply_factor(packed[..., None, :, :], rows, transpose=False, inverse=True)
+    design = factors.solve_rows(packed, rows)
     spread = factors.extend(jnp.zeros((count, count), rows.dtype), design)
     origin = jnp.zeros(count, rows.dtype)
     score = densities.inverse_form(spread, residual, origin, with_determinant=True)

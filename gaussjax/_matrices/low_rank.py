@@ -73,7 +73,7 @@ class LowRank(AbstractMatrix):
 
     def _damped_factor(self) -> Factor:
         """U C⁻ᵀ, so that (I + U Uᵀ)⁻¹ is I minus its outer product."""
-        return _solve_rows(self._capacitance(), self.whitened_factor())
+        return factors.solve_rows(self._capacitance(), self.whitened_factor())
 
     def log_capacitance(self) -> Scalar:
         """log det M − log det D."""
@@ -97,9 +97,12 @@ class LowRank(AbstractMatrix):
         is_diagonal = jnp.eye(packed.shape[-1], dtype=bool)
         shifted = jnp.where(is_diagonal, jax.nn.softplus(packed), packed)
         if inverse:
-            left, right = -_solve_rows(shifted, whitened), _solve_rows(packed, whitened)
+            left, right = (
+                -factors.solve_rows(shifted, whitened),
+                factors.solve_rows(packed, whitened),
+            )
         else:
-            left, right = _solve_rows(shifted, whitened, transpose=True), whitened
+            left, right = factors.solve_rows(shifted, whitened, transpose=True), whitened
         if transpose:
             left, right = right, left
         if transpose != inverse:
@@ -162,17 +165,13 @@ class LowRank(AbstractMatrix):
         if not inverse:
             return from_parts(self.diagonal.masked(mask), factor)
         packed = gram.capacitance(self.whitened_factor() * ~mask[..., None])
-        return from_parts(self.diagonal.masked(mask), _solve_rows(packed, factor)).inverse()
+        return from_parts(self.diagonal.masked(mask), factors.solve_rows(packed, factor)).inverse()
 
     def eliminate(self, dropped: Selection, kept: Selection, x: Vector) -> tuple["LowRank", Vector]:
         packed, weights, _ = self.submatrix(dropped)._regress(x)
         rest = self.submatrix(kept)
         shift = factors.matvec(rest.factor, weights)
-        return from_parts(rest.diagonal, _solve_rows(packed, rest.factor)), shift
-
-
-def _solve_rows(packed: Square, rows: Factor, transpose: bool = False) -> Factor:
-    return factors.apply_factor(packed[..., None, :, :], rows, transpose=transpose, inverse=True)
+        return from_parts(rest.diagonal, factors.solve_rows(packed, rest.factor)), shift
 
 
 def from_parts(diagonal: AbstractElementwise, factor: Factor) -> LowRank:
