@@ -202,7 +202,7 @@ def _batch(operands: Sequence, axes: Sequence, *, program: Program) -> tuple:
 def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Array]:
     """Runs a program, in the shape in which XLA vectorises it."""
     formula = _formula(program)
-    if program is not formula and not formula.hints.has_light_tangent:
+    if program is not formula and not (tuning.light_tangents and formula.hints.has_light_tangent):
         tuning = dataclasses.replace(tuning, light_dim=0)
     if program is not formula and thresholds.count(operands[0].shape[: len(formula.batch)]) == 1:
         tuning = dataclasses.replace(tuning, unrolled_dim=tuning.unrolled_shared_tangent_dim)

@@ -26,6 +26,8 @@ class Tuning:
     # In large batches a factorisation and its solves go further, for seconds more of compiling.
     light_dim: int = 16
     light_members: int = 2000
+    # On an H200 their derivatives ran at half the speed of the library's, at d = 10.
+    light_tangents: bool = False
     # The derivative of a matrix that all members share is a matrix product beyond this.
     unrolled_shared_tangent_dim: int = 4
     # Up to this many terms, a product or a running sum is written as a plain sum. XLA then
@@ -74,7 +76,7 @@ SHORT_SUM = 32
 
 PORTABLE = Tuning()
 # Slicing or flattening a sharded batch would gather it onto every device.
-SHARDED_CPU = Tuning(blocked_dim=300, chunk_entries=2**19)
+SHARDED_CPU = Tuning(light_tangents=True, blocked_dim=300, chunk_entries=2**19)
 CPU = dataclasses.replace(
     SHARDED_CPU,
     swept_dim=40,
