@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each case compiles its own programs, and all of them take an hour."""
+    """Each case compiles its own programs, so all of them take well over half an hour."""
     if config.getoption("exhaustive"):
         return
     seen, kept, left_out = collections.Counter(), [], []

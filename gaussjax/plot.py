@@ -170,14 +170,13 @@ def pairplot(
         else:
             if clouds:
                 columns = [cloud[:, i] for cloud in clouds]
-                ax.hist(
-                    columns,
-                    np.linspace(limits[i, 0], limits[i, 1], 21).tolist(),
-                    density=True,
-                    stacked=True,
-                    color=colors,
-                    alpha=0.6,
-                )
+                bars: dict[str, Any] = {
+                    "density": True,
+                    "stacked": True,
+                    "color": colors,
+                    "alpha": 0.6,
+                }
+                ax.hist(columns, 20, range=tuple(limits[i]), **bars)
             _densities(ax, law, i, limits[i])
             ax.set_yticks([])
         ax.set(xlabel=_verbatim(names[j]), ylabel=_verbatim(names[i]))

@@ -114,6 +114,12 @@ def test_scipy():
         from_scipy(stats.t(3))
 
 
+def test_a_float64_matrix_is_factorised_before_it_is_rounded():
+    # In float32 this matrix is singular.
+    frozen = stats.multivariate_normal([0, 0], [[1, 1], [1, 1 + 1e-8]])
+    assert_close(from_scipy(frozen).log_prob([0, 0]), frozen.logpdf([0, 0]))
+
+
 @pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("kind", ["tied", "full", "diag", "spherical"])
 def test_sklearn(kind):

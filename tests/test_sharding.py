@@ -55,6 +55,8 @@ def test_outside_jit_the_results_stay_sharded():
     scores = gj.Gaussian.fit(x).log_prob(x)
     assert scores.sharding.spec == PartitionSpec("rows")
     assert_close(scores, gj.Gaussian.fit(rows(3)).log_prob(rows(3)))
+    with pytest.raises(ValueError, match="NaN"):
+        gj.Gaussian.fit(x / 0)
     assert_close(gj.Gaussian(x, np.eye(3))[5].mean, rows(3)[5])
     with pytest.raises(ValueError, match="Batch member.*must be positive"):
         gj.Gaussian.diagonal(x, variance=x)

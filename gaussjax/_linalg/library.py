@@ -1,6 +1,7 @@
 """Calls into BLAS and LAPACK, or the device's own libraries."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -34,6 +35,13 @@ def solve_rows(factor: Matrix, rows: Matrix, transpose: bool = False) -> Matrix:
 def cholesky(matrix: Matrix) -> Matrix:
     # The matrix is symmetric, and its transpose is already in LAPACK's order.
     return lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
+
+
+def host_cholesky(
+    matrix: Float[np.ndarray, "*batch dim dim"],
+) -> Float[np.ndarray, "*batch dim dim"]:
+    """In the matrix's own dtype. Without x64 a kernel would round float64 first, and lose rank."""
+    return np.linalg.cholesky(matrix)
 
 
 def _by_device(tall: Matrix, devices: int) -> Matrix | None:

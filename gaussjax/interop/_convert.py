@@ -9,6 +9,7 @@ from .._distributions.gaussian import Gaussian
 from .._distributions.mixture import Mixture
 from .._distributions.normal import Normal
 from .._extras import require
+from .._linalg.library import host_cholesky
 from .._matrices.diagonal import Diagonal
 from .._matrices.isotropic import Isotropic
 from .._matrices.singular import Singular
@@ -66,7 +67,7 @@ def from_scipy(frozen: Any) -> Gaussian | Normal:
         )
     if frozen.cov_object.rank < frozen.dim:
         return Gaussian(frozen.mean, Singular(frozen.cov))
-    return Gaussian.from_cholesky(frozen.mean, np.linalg.cholesky(frozen.cov))
+    return Gaussian.from_cholesky(frozen.mean, host_cholesky(frozen.cov))
 
 
 def from_sklearn(model: Any) -> Mixture:
@@ -82,5 +83,5 @@ def from_sklearn(model: Any) -> Mixture:
         case "diag":
             components = Gaussian(means, Diagonal(spread))
         case _:
-            components = Gaussian.from_cholesky(means, np.linalg.cholesky(spread))
+            components = Gaussian.from_cholesky(means, host_cholesky(spread))
     return Mixture(components, weights=model.weights_)
