@@ -88,9 +88,7 @@ def test_a_batch_in_chunks(form, batch):
         assert_close(scores[member], oracle)
 
 
-@pytest.mark.parametrize(
-    ("members", "dim"), [(200, 19), (4, 330), (MEMBERS, CPU.swept_tangent_dim)]
-)
+@pytest.mark.parametrize(("members", "dim"), [(200, 19), (4, 330), (MEMBERS, CPU.swept_dim)])
 @pytest.mark.sampled(every=3)
 def test_ill_conditioned_gradient_is_like_lapack(members, dim):
     rng = np.random.default_rng(dim)

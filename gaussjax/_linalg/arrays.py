@@ -96,6 +96,9 @@ class Arrays:
         if work((*x.shape, x.shape[-1])) <= self.tuning.summed_terms:
             terms = jnp.broadcast_to(x[..., None, :], (*x.shape, x.shape[-1]))
             return jnp.where(_offsets(terms) < 0, terms, 0).sum(-1)
+        if count(x.shape[-1:]) <= self.tuning.block_width:
+            later = jnp.tri(x.shape[-1], k=-1, dtype=x.dtype)
+            return jnp.tensordot(x, later, 1, precision=lax.Precision.HIGHEST)
         shifted = jnp.concatenate([x[..., 1:], jnp.zeros_like(x[..., :1])], -1)
         return lax.cumsum(shifted, x.ndim - 1, reverse=True)
 
@@ -145,7 +148,8 @@ class Arrays:
         def forward(x: Matrix) -> Matrix:
             return blocked.cholesky_tangent(factor, tangents.symmetric_part(self, x), width, whole)
 
-        return tangents.with_blocked_transpose(self, forward, factor, tangent, width)
+        backward = functools.partial(tangents.blocked_cotangent, self, factor, width=width)
+        return tangents.with_transpose(self, forward, backward, factor, tangent)
 
     def cholesky_cotangent(self, factor: Matrix, cotangent: Matrix) -> Matrix:
         half = self.halved_lower(matmul(factor.mT, cotangent))

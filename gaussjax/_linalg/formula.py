@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from .arrays import Arrays
 from .fusion import Shape
 from .lanes import Lanes, from_stack, to_stack
 from .parts import Reshape
-from .tuning import Tuning, count
+from .tuning import Tuning, count, work
 from .unrolled import Unrolled, from_entries, to_entries
 
 
@@ -76,7 +77,7 @@ class Formula:
             entries = (to_entries(x, ndim) for x in (first, *operands[1:]))
             results = function(Unrolled(dtype), *entries)
             return [from_entries(r, self.batch, dtype) for r in jax.tree.leaves(results)]
-        if axes := self.lane_axes(tuning, operands):
+        if (axes := self.lane_axes(tuning, operands)) is not None:
             results = function(Lanes(), *(to_stack(x, axes, self.batch) for x in operands))
             stacks = results if isinstance(results, tuple) else (results,)
             return broadcast_each([from_stack(x, axes, self.batch) for x in stacks], self.shapes)
@@ -100,18 +101,16 @@ class Formula:
             dim = max(dim, tuning.light_dim)
         return self._fits(operands, dim)
 
-    def lane_axes(self, tuning: Tuning, operands: Sequence[Array]) -> list[int]:
+    def lane_axes(self, tuning: Tuning, operands: Sequence[Array]) -> list[int] | None:
         """The batch axes along which the matrices differ, if they are to lie in lanes."""
         ndim, hints = len(self.batch), self.hints
-        if not (hints.unrolls and hints.sweeps and self._fits(operands, tuning.swept_dim)):
-            return []
         matrices = [x for x in operands if x.ndim == ndim + 2 or hints.masks]
+        if not (hints.unrolls and hints.sweeps and matrices and 0 < work(self.batch) < math.inf):
+            return None
         axes = [i for i in range(ndim) if any(x.shape[i] != 1 for x in matrices)]
         members = count(tuple(self.batch[i] for i in axes))
-        if members < tuning.swept_members or count(self.batch) < members:
-            return []
-        points, dim = count(self.batch) // members, operands[0].shape[ndim]
-        if not hints.is_cubic and points <= tuning.swept_points:
-            return axes
-        size = sum(core[0] for core in self.cores) if hints.is_cubic else dim
-        return axes if size <= tuning.cubic_dim and points <= 2 * tuning.cubic_dim else []
+        points = count(self.batch) // members
+        dim = tuning.swept_dim if members >= tuning.swept_members else tuning.always_swept_dim
+        if hints.is_cubic or points > tuning.swept_points:
+            dim = min(dim, tuning.cubic_dim)
+        return axes if self._fits(operands, dim) and points <= dim else None

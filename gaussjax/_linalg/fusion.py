@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import linear_call
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.xla_metadata import xla_metadata_call
 from jaxtyping import Array, DTypeLike, PRNGKeyArray
 
 from .tuning import count, of_default_device
@@ -19,6 +20,20 @@ Linear = Callable[[Array], Array]
 def row_major(x: Array) -> Array:
     """Makes a transposition a pass of its own, by tiles. Fused, it is ten times slower."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def as_one[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Compiles many tiny steps into one function, where each would be scheduled by itself.
+
+    XLA does that for a loop only if its body has few steps. It ignores the request if
+    there is a library call among them.
+    """
+    return xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
+
+
+def loop_body[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """`as_one`, for a loop that is traced before the platform is known for sure."""
+    return as_one(function) if jax.default_backend() == "cpu" else function
 
 
 def flat_entries(x: Array, ndim: int) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from . import fusion, reflections, sweeps, tangents
+from . import contraction, fusion, sweeps, tangents
 from .fusion import Shape
 
 
@@ -50,7 +50,7 @@ class Stack:
 
     def sum(self, axis: int) -> "Stack":
         ones = lax.full((1,) * self.value.ndim, 1, self.value.dtype)
-        return Stack(sweeps.contract(self.value, ones, axis - 1).squeeze(axis - 1))
+        return Stack(contraction.contract(self.value, ones, axis - 1).squeeze(axis - 1))
 
 
 @jax.tree_util.register_dataclass
@@ -72,16 +72,18 @@ def to_stack(x: Array, axes: Sequence[int], batch: Shape) -> Stack:
     """Merges these batch axes into the lanes."""
     if any(x.shape[axis] > 1 for axis in axes):
         x = jnp.broadcast_to(x, [batch[i] if i in axes else n for i, n in enumerate(x.shape)])
-    first = x.ndim - len(axes)
-    x = lax.collapse(jnp.moveaxis(x, axes, range(first, x.ndim)), first)
-    return Stack(fusion.row_major(x))
+    x = jnp.moveaxis(x, axes, range(len(axes)))
+    shape = x.shape[len(axes) :]
+    # XLA transposes a matrix several times faster than a stack of them.
+    return Stack(fusion.row_major(x.reshape(-1, math.prod(shape)).T).reshape(*shape, -1))
 
 
 def from_stack(stack: Stack, axes: Sequence[int], batch: Shape) -> Array:
     """The inverse of `to_stack`. XLA cancels the pair, so adjacent kernels stay in lanes."""
-    members, rank = [batch[axis] for axis in axes], len(stack.shape)
-    x = fusion.row_major(jnp.broadcast_to(stack.value, (*stack.shape, math.prod(members))))
-    return jnp.moveaxis(x.reshape(*stack.shape, *members), range(rank, rank + len(axes)), axes)
+    members = [batch[axis] for axis in axes]
+    x = jnp.broadcast_to(stack.value, (*stack.shape, math.prod(members)))
+    x = fusion.row_major(lax.collapse(x[None], 0, -1)).T.reshape(*members, *stack.shape)
+    return jnp.moveaxis(x, range(len(axes)), axes)
 
 
 def _diagonal(matrix: Array) -> Array:
@@ -91,7 +93,7 @@ def _diagonal(matrix: Array) -> Array:
 def _on_diagonal(diagonal: Array) -> Array:
     column = diagonal[..., None, :]
     square = jnp.broadcast_to(column, (*diagonal.shape[:-1], *diagonal.shape[-2:]))
-    return jnp.where(sweeps.offsets(square) == 0, square, 0)
+    return jnp.where(contraction.offsets(square) == 0, square, 0)
 
 
 def _below(matrix: Stack) -> Stack:
@@ -106,7 +108,7 @@ class Lanes:
         return Stack(function(*(x.value for x in tensors)))
 
     def identity(self, like: Stack) -> Stack:
-        return Stack((sweeps.offsets(like.value) == 0).astype(like.value.dtype))
+        return Stack((contraction.offsets(like.value) == 0).astype(like.value.dtype))
 
     def zeros_like(self, like: Stack) -> Stack:
         return Stack(jnp.zeros_like(like.value))
@@ -121,21 +123,25 @@ class Lanes:
 
     def lower(self, matrix: Stack, diagonal: Stack) -> Stack:
         below, rest = _below(matrix), fusion.linear(_on_diagonal, _diagonal, diagonal.value)
-        return Triangle(jnp.where(sweeps.offsets(rest) > 0, below.value, rest), below, diagonal)
+        return Triangle(
+            jnp.where(contraction.offsets(rest) > 0, below.value, rest), below, diagonal
+        )
 
     def halved_lower(self, matrix: Stack) -> Stack:
         return matrix * (
-            0.5 + 0.5 * jnp.sign(sweeps.offsets(matrix.value)).astype(matrix.value.dtype)
+            0.5 + 0.5 * jnp.sign(contraction.offsets(matrix.value)).astype(matrix.value.dtype)
         )
 
     def later_sums(self, x: Stack) -> Stack:
-        return Stack(sweeps.later_sums(x.value))
+        return Stack(contraction.later_sums(x.value))
 
     def matvec(self, matrix: Stack, x: Stack) -> Stack:
-        return Stack(sweeps.matvec(matrix.value, x.value))
+        return Stack(contraction.matvec(matrix.value, x.value))
 
     def matmul(self, a: Stack, b: Stack) -> Stack:
-        return Stack(sweeps.contract(a[..., None].value, b[..., None, :, :].value, -3).squeeze(-3))
+        return Stack(
+            contraction.contract(a[..., None].value, b[..., None, :, :].value, -3).squeeze(-3)
+        )
 
     def solve(self, factor: Stack, x: Stack, transpose: bool = False) -> Stack:
         below, pivots = _below(factor), self.diagonal(factor)
@@ -148,40 +154,37 @@ class Lanes:
     def cholesky_tangent(self, factor: Stack, tangent: Stack) -> Stack:
         forward = functools.partial(tangents.of_cholesky, self, factor)
         tangent = Stack(jnp.broadcast_arrays(tangent.value, factor.value)[0])
-        width = sweeps.panel_width(factor.shape[-1])
-        return tangents.with_blocked_transpose(self, forward, factor, tangent, width)
 
-    def cholesky_cotangent(self, factor: Stack, cotangent: Stack) -> Stack:
-        return Stack(sweeps.cholesky_cotangent(factor.value, cotangent.value))
+        def backward(cotangent: Stack) -> Stack:
+            return Stack(sweeps.cholesky_cotangent(factor.value, cotangent.value))
 
-    def stored(self, matrix: Stack) -> Stack:
-        return Stack(sweeps.store(matrix.value))
-
-    def placed(self, matrix: Stack, block: Stack, row: int, column: int) -> Stack:
-        start = (*[0] * (len(matrix.shape) - 2), row, column, 0)
-        return Stack(lax.dynamic_update_slice(matrix.value, block.value, start))
+        return tangents.with_transpose(self, forward, backward, factor, tangent)
 
     def reorder(self, factor: Stack, rows: Sequence[int]) -> Stack:
-        return self.triangularize(factor[..., np.asarray(rows), : max(rows) + 1])
+        # A reflection of two neighbouring columns for each pair of rows out of order.
+        pairs = [
+            (i, j - 1, j)
+            for i, row in enumerate(rows)
+            for j in range(row + sum(earlier > row for earlier in rows[:i]), i, -1)
+        ]
+        return self._by_pairs(factor[..., np.asarray(rows), : max(rows) + 1], pairs)
 
     def triangularize(self, matrix: Stack, weights: Stack | None = None) -> Stack:
-        return tangents.triangularize(self, _from_nothing, matrix, weights)
+        return tangents.triangularize(
+            self, lambda x: Stack(sweeps.triangularize(x.value)), matrix, weights
+        )
 
     def extend(self, factor: Stack, columns: Stack) -> Stack:
         batch = jnp.broadcast_shapes(*(x.value[..., :1, :].shape for x in (factor, columns)))
         parts = [
             jnp.broadcast_to(x.value, (*batch[:-2], x.shape[-1], batch[-1]))
-            for x in (columns, factor)
+            for x in (factor, columns)
         ]
-        return tangents.triangularize(self, _extend, Stack(jnp.concatenate(parts, -2)), None)
+        dim, added = columns.shape[-2:]
+        pairs = [(i, i, dim + j) for j in range(added) for i in range(dim)]
+        return self._by_pairs(Stack(jnp.concatenate(parts, -2)), pairs)
 
-
-def _extend(matrix: Stack) -> Stack:
-    dim = matrix.shape[-2]
-    return Stack(reflections.extend_in_lanes(matrix[..., -dim:].value, matrix[..., :-dim].value))
-
-
-def _from_nothing(matrix: Stack) -> Stack:
-    *batch, dim, _, lanes = matrix.value.shape
-    zeros = jnp.zeros((*batch, dim, dim, lanes), matrix.value.dtype)
-    return Stack(reflections.extend_in_lanes(zeros, matrix.value))
+    def _by_pairs(self, matrix: Stack, pairs: Sequence[tuple[int, int, int]]) -> Stack:
+        return tangents.triangularize(
+            self, lambda x: Stack(sweeps.by_pairs(x.value, pairs=pairs)), matrix, None
+        )

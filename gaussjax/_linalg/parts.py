@@ -82,7 +82,7 @@ def in_chunks(
     axis = max(lane_axes, key=shapes[0].__getitem__)
     length, entries = shapes[0][axis], max(map(math.prod, (*shapes, *(x.shape for x in operands))))
     members = math.prod(shapes[0][i] for i in lane_axes)
-    lanes = max(64, tuning.cached_entries * members // entries // 16 * 16)
+    lanes = max(tuning.fewest_lanes, tuning.cached_entries * members // entries // 16 * 16)
     size = -(-lanes * length // members)
     if entries <= tuning.unchunked_entries or size >= length:
         return run(lambda shape: shape, operands)

@@ -142,9 +142,7 @@ def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Ar
     """Runs a program, in the shape in which XLA vectorises it."""
     formula = _formula(program)
     if program is not formula and not (tuning.light_tangents and formula.hints.has_light_tangent):
-        tuning = dataclasses.replace(tuning, light_dim=0)
-    if program is not formula:
-        tuning = dataclasses.replace(tuning, swept_dim=tuning.swept_tangent_dim)
+        tuning = dataclasses.replace(tuning, light_dim=0, unrolled_dim=tuning.unrolled_tangent_dim)
     if program is not formula and thresholds.count(operands[0].shape[: len(formula.batch)]) == 1:
         tuning = dataclasses.replace(tuning, unrolled_dim=tuning.unrolled_shared_tangent_dim)
     ndim, is_final = len(formula.batch), formula.hints.is_final or program is not formula
@@ -158,9 +156,12 @@ def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Ar
 
     if not tuning.guides_fusion:
         return program.run(tuning, operands)
-    if formula.unrolls(tuning, operands):
+    unrolls, axes = formula.unrolls(tuning, operands), formula.lane_axes(tuning, operands)
+    if (unrolls or axes is not None) and thresholds.count(formula.batch) == 1:
+        return fusion.as_one(lambda *xs: program.run(tuning, xs))(*operands)
+    if unrolls:
         return parts.in_even_parts(run_unrolled, operands, formula.batch, program.shapes, tuning)
-    if program is formula and (axes := formula.lane_axes(tuning, operands)):
+    if axes and program is formula:
         return parts.in_chunks(run, operands, axes, program.shapes, tuning)
     return program.run(tuning, operands)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from . import factors
+from . import factors, fusion
 from .library import small_matmul
 
 Slopes = Float[Array, "#time dim dim"]
@@ -23,7 +23,9 @@ def scan[T](step: Callable[[T, Any], tuple[T, Any]], first: T, inputs: Any, leng
         now = [b if a is None else a for a, b in zip(shared, moving, strict=True)]
         return step(carry, jax.tree.unflatten(structure, now))
 
-    return lax.scan(body, first, [None if len(leaf) == 1 else leaf for leaf in leaves], length)[1]
+    return lax.scan(
+        fusion.loop_body(body), first, [None if len(leaf) == 1 else leaf for leaf in leaves], length
+    )[1]
 
 
 def padded[T](steps: T) -> T:

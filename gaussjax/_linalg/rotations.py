@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from . import sweeps
-from .sweeps import contract, fold, store
+from .contraction import contract, fold, offsets, positions, store
 
 Rows = Float[Array, "dim columns lanes"]
 
@@ -36,7 +35,7 @@ def singular_values(
     """U, s and Vᵀ with s descending, and whether they can be trusted: at full rank only."""
     dim, eps = len(matrix), jnp.finfo(matrix.dtype).eps
     scale = store(fold(jnp.maximum, fold(jnp.maximum, abs(matrix), 0), 1))
-    identity = jnp.broadcast_to(sweeps.offsets(matrix) == 0, matrix.shape).astype(matrix.dtype)
+    identity = jnp.broadcast_to(offsets(matrix) == 0, matrix.shape).astype(matrix.dtype)
     # An odd row out meets a row of zeros, which is last again after every sweep.
     rows = jnp.pad(jnp.concatenate([matrix / scale, identity], 1), [(0, dim % 2), (0, 0), (0, 0)])
 
@@ -57,9 +56,9 @@ def singular_values(
     lengths, stretch = (jnp.sqrt(contract(x, x, 1)) for x in (right, left))
     values = store(lengths / stretch)
     others = values.swapaxes(0, 1)
-    is_ahead = (others > values) | (others == values) & (sweeps.offsets(matrix) > 0)
+    is_ahead = (others > values) | (others == values) & (offsets(matrix) > 0)
     ranks = store(fold(jnp.add, is_ahead.astype(jnp.int32), 1))
-    order = (ranks.swapaxes(0, 1) == sweeps.positions(matrix, 0)).astype(matrix.dtype)
+    order = (ranks.swapaxes(0, 1) == positions(matrix, 0)).astype(matrix.dtype)
 
     def in_order(x: Array) -> Array:
         return contract(order[:, :, None], x[None], 1)[:, 0]

@@ -1,183 +1,132 @@
-"""Algorithms for middling matrices, whose members lie in *lanes*: along an extra last axis.
+"""The textbook loops over a matrix's entries, where an entry is one vector over the lanes.
 
-Every step is then vectorised over the members, where a LAPACK call for each is mostly
-overhead. Sums are written out, since XLA's reductions are several times slower.
+XLA compiles a nest of such loops into one function that works in place, whose length
+does not depend on d. A LAPACK call for each member would be mostly overhead.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 from jaxtyping import Array, Float
 
-from .fusion import row_major
+from .contraction import Matrix, Vector, matvec, offsets, store
 
-Matrix = Float[Array, "*#batch rows columns #lanes"]
-Vector = Float[Array, "*#batch dim #lanes"]
-
-
-def panel_width(dim: int) -> int:
-    """Columns that one loop finishes. Narrow panels save work, and each takes time to compile."""
-    return max(4, -(-dim // 6))
+Index = Array | int
+Entry = Float[Array, " #lanes"]
 
 
-def store(x: Array) -> Array:
-    """Without it XLA would recompute a result inside each of its users."""
-    return lax.optimization_barrier(row_major(x))
+def _starts(x: Array, index: Sequence[Index]) -> list[Array]:
+    return [jnp.asarray(i, np.int32) for i in (*index, *[0] * (x.ndim - len(index)))]
 
 
-def positions(like: Array, axis: int) -> Array:
-    shape = [1] * like.ndim
-    shape[axis] = like.shape[axis]
-    return lax.broadcasted_iota(np.int32, shape, axis % like.ndim)
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """An index into the leading axes. It is clamped, so an axis of length 1 is shared."""
+
+    leading: tuple[Index, ...] = ()
+
+    def get(self, x: Array, *index: Index) -> Array:
+        index = self.leading + index
+        rest = x.shape[len(index) :]
+        sizes = (1,) * len(index) + rest
+        return lax.dynamic_slice(x, _starts(x, index), sizes, allow_negative_indices=False).reshape(
+            rest
+        )
+
+    def put(self, x: Array, value: Array, *index: Index) -> Array:
+        value, starts = lax.broadcast_to_rank(value, x.ndim), _starts(x, self.leading + index)
+        return lax.dynamic_update_slice(x, value, starts, allow_negative_indices=False)
 
 
-def offsets(like: Matrix) -> Array:
-    """Row minus column, for each entry."""
-    return positions(like, -3) - positions(like, -2)
+_WHOLE = _Place()
 
 
-def _at(x: Array, index: int, axis: int) -> Array:
-    return x if x.shape[axis] == 1 else lax.slice_in_dim(x, index, index + 1, axis=axis)
+def _loop[T](start: Index, stop: Index, body: Callable[[Array, T], T], first: T) -> T:
+    def step(carry: tuple[Array, T]) -> tuple[Array, T]:
+        return carry[0] + 1, body(*carry)
+
+    return lax.while_loop(lambda carry: carry[0] < stop, step, (jnp.int32(start), first))[1]
 
 
-def entry(x: Array, index: Array, axis: int) -> Array:
-    return lax.dynamic_index_in_dim(x, index, axis, allow_negative_indices=False)
+def _less(total: Entry, start: Index, stop: Index, term: Callable[[Array], Entry]) -> Entry:
+    return _loop(start, stop, lambda k, total: total - term(k), total)
 
 
-def fold(operation: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
-    """A reduction that keeps its axis."""
-    return functools.reduce(operation, (_at(x, i, axis) for i in range(x.shape[axis])))
+def _everywhere[T](shape: Sequence[int], body: Callable[[_Place, T], T], first: T) -> T:
+    def nest(leading: tuple[Index, ...], carry: T) -> T:
+        if len(leading) == len(shape):
+            return body(_Place(leading), carry)
+        if shape[len(leading)] == 1:
+            return nest((*leading, 0), carry)
+        return _loop(0, shape[len(leading)], lambda i, carry: nest((*leading, i), carry), carry)
 
-
-def _terms(a: Array, b: Array, axis: int) -> Array:
-    count = max(a.shape[axis], b.shape[axis])
-    return functools.reduce(lax.add, (_at(a, i, axis) * _at(b, i, axis) for i in range(count)))
-
-
-# A primitive, since JAX would transpose the slices of `_terms` into a sum of paddings.
-_contract = Primitive("gaussjax_contract")
-
-
-def contract(a: Array, b: Array, axis: int) -> Array:
-    """The sum of a b over an axis, which is kept."""
-    return _contract.bind(a, b, axis=axis % a.ndim)
-
-
-@_contract.def_abstract_eval
-def _contract_type(a: Any, b: Any, *, axis: int) -> Any:
-    shape = jnp.broadcast_shapes(a.shape, b.shape)
-    return jax.core.ShapedArray((*shape[:axis], 1, *shape[axis + 1 :]), a.dtype)
-
-
-def _contract_transpose(cotangent: Array, moving: Any, fixed: Array) -> Array:
-    shape = moving.aval.shape
-    spread = [i for i, n in enumerate(cotangent.shape) if n > shape[i]]
-    if len(spread) == 1 and spread[0] < len(shape) - 1:
-        return jnp.broadcast_to(contract(cotangent, fixed, spread[0]), shape)
-    return jnp.broadcast_to((cotangent * fixed).sum(spread, keepdims=True), shape)
-
-
-ad.defbilinear(
-    _contract,
-    lambda cotangent, a, b, axis: _contract_transpose(cotangent, a, b),
-    lambda cotangent, a, b, axis: _contract_transpose(cotangent, b, a),
-)
-mlir.register_lowering(
-    _contract,
-    mlir.lower_fun(
-        lambda a, b, axis: store(_terms(store(a), store(b), axis)), multiple_results=False
-    ),
-)
-
-
-def matvec(matrix: Matrix, x: Vector) -> Vector:
-    return contract(matrix, x[..., None, :, :], -2)[..., 0, :]
-
-
-def later_sums(x: Vector) -> Vector:
-    """For each entry, the sum of those after it."""
-    terms = jnp.moveaxis(x, -2, 0)
-    zero = jnp.zeros_like(terms[0])
-    return jnp.moveaxis(lax.scan(lambda a, b: (a + b, a), zero, terms, reverse=True)[1], 0, -2)
-
-
-def _finish_column(j: Array, panel: Matrix) -> Matrix:
-    column = entry(panel, j, -2)
-    column = store(column * lax.rsqrt(entry(column, j, -3)))
-    top, place = column[..., : panel.shape[-2], :, :].swapaxes(-2, -3), positions(panel, -2)
-    return jnp.where(place > j, panel - column * top, jnp.where(place == j, column, panel))
+    return nest((), first)
 
 
 def cholesky(matrix: Matrix) -> Matrix:
     """The factor on and below the diagonal, with anything above it."""
-    done: list[Matrix] = []
-    most = panel_width(matrix.shape[-2])
-    for start in range(0, matrix.shape[-2], most):
-        panel = matrix[..., start:, start : start + most, :]
-        width = panel.shape[-2]
-        for earlier in done:
-            left = earlier[..., -panel.shape[-3] :, :, :]
-            top = left[..., None, :width, :, :]
-            panel = panel - _terms(left[..., None, :, :], top, -2)[..., 0, :]
-        done.append(lax.fori_loop(np.int32(0), np.int32(width), _finish_column, panel))
-    dim, batch = matrix.shape[-2], [(0, 0)] * (matrix.ndim - 3)
-    padded = [jnp.pad(x, [*batch, (dim - x.shape[-3], 0), (0, 0), (0, 0)]) for x in done]
-    return jnp.concatenate(padded, -2)
+    *batch, dim, _, lanes = matrix.shape
+
+    def factorize(at: _Place, carry: tuple[Matrix, Vector]) -> tuple[Matrix, Vector]:
+        def row(i: Array, carry: tuple[Matrix, Vector]) -> tuple[Matrix, Vector]:
+            def rest(a: Matrix, j: Array) -> Entry:
+                return _less(at.get(a, i, j), 0, j, lambda k: at.get(a, i, k) * at.get(a, j, k))
+
+            a, inverses = carry
+            a = _loop(0, i, lambda j, a: at.put(a, rest(a, j) * _WHOLE.get(inverses, j), i, j), a)
+            pivot = store(jnp.sqrt(rest(a, i)))
+            return at.put(a, pivot, i, i), _WHOLE.put(inverses, 1 / pivot, i)
+
+        return _loop(0, dim, row, carry)
+
+    return _everywhere(batch, factorize, (store(matrix), jnp.zeros((dim, lanes), matrix.dtype)))[0]
 
 
 def cholesky_cotangent(factor: Matrix, cotangent: Matrix) -> Matrix:
     """The symmetric S for which 2 S L is the `cotangent` on and below the diagonal."""
-    dim = factor.shape[-2]
+    *batch, dim, _, _ = cotangent.shape
+    factor = store(factor)
 
-    def step(turn: Array, result: Matrix) -> Matrix:
-        j, place = dim - 1 - turn, positions(factor, -3)
-        own = entry(factor, j, -2)
-        pivot, wanted = entry(own, j, -3), 0.5 * entry(cotangent, j, -2)
-        column = jnp.where(place < j, 0, wanted - _terms(result, own.swapaxes(-2, -3), -2))
-        column = store(column / pivot)
-        # The diagonal entry also meets the rest of its own row.
-        known = store(_terms(jnp.where(place == j, 0, column), own, -3) / pivot)
-        column = store(jnp.where(place == j, column - known, column))
-        result = lax.dynamic_update_index_in_dim(result, column, j, -2)
-        return lax.dynamic_update_index_in_dim(result, column.swapaxes(-2, -3), j, -3)
+    def column(at: _Place, turn: Array, s: Matrix) -> Matrix:
+        j = dim - 1 - turn
 
-    return lax.fori_loop(np.int32(0), np.int32(dim), step, jnp.zeros_like(cotangent))
+        # The diagonal entry comes last, since it meets the rest of its own row.
+        def entry(turn: Array, s: Matrix) -> Matrix:
+            i = dim - 1 - turn
+            rest = _less(
+                0.5 * at.get(s, i, j), j + 1, dim, lambda k: at.get(s, i, k) * at.get(factor, k, j)
+            )
+            found = store(rest / at.get(factor, j, j))
+            return at.put(at.put(s, found, i, j), found, j, i)
+
+        return _loop(0, dim - j, entry, s)
+
+    return _everywhere(
+        batch, lambda at, s: _loop(0, dim, functools.partial(column, at), s), store(cotangent)
+    )
 
 
 def _substitute(factor: Matrix, pivots: Vector, x: Vector, transpose: bool) -> Vector:
-    # The axis of the factor that meets the unknowns, and the other one.
-    dim, (inner, outer) = x.shape[-2], (-3, -2) if transpose else (-2, -3)
-    # One vector is too little work to be worth the loops that panels take.
-    width = dim if x.size <= pivots.size else 2 * panel_width(dim)
-    spans = [slice(start, start + width) for start in range(0, dim, width)]
-    done: list[tuple[slice, Vector]] = []
+    *batch, dim, _ = x.shape
+    factor = store(lax.broadcast_to_rank(factor, x.ndim + 1))
+    pivots = store(lax.broadcast_to_rank(pivots, x.ndim))
 
-    def block(rows: slice, columns: slice) -> Matrix:
-        return factor[..., columns, rows, :] if transpose else factor[..., rows, columns, :]
+    def entry(at: _Place, turn: Array, x: Vector) -> Vector:
+        i = dim - 1 - turn if transpose else turn
 
-    def step(span: slice, turn: Array, part: Vector) -> Vector:
-        j = part.shape[-2] - 1 - turn if transpose else turn
-        found = store(entry(part, j, -2) / entry(pivots[..., span, :], j, -2))
-        column = entry(block(span, span), j, inner).squeeze(inner)
-        place = positions(part, -2)
-        is_open = place < j if transpose else place > j
-        return jnp.where(is_open, part - column * found, jnp.where(place == j, found, part))
+        def term(k: Array) -> Entry:
+            return at.get(factor, *((k, i) if transpose else (i, k))) * at.get(x, k)
 
-    for span in spans[::-1] if transpose else spans:
-        part = x[..., span, :]
-        for earlier, known in done:
-            terms = _terms(block(span, earlier), jnp.expand_dims(known, outer), inner)
-            part = part - terms.squeeze(inner)
-        count = np.int32(part.shape[-2])
-        done.append((span, lax.fori_loop(np.int32(0), count, functools.partial(step, span), part)))
-    return jnp.concatenate([part for _, part in (done[::-1] if transpose else done)], -2)
+        rest = _less(at.get(x, i), i + 1 if transpose else 0, dim if transpose else i, term)
+        return at.put(x, rest / at.get(pivots, i), i)
+
+    return _everywhere(
+        batch, lambda at, x: _loop(0, dim, functools.partial(entry, at), x), store(x)
+    )
 
 
 def solve(factor: Matrix, pivots: Vector, x: Vector, transpose: bool, whole: Matrix) -> Vector:
@@ -189,3 +138,65 @@ def solve(factor: Matrix, pivots: Vector, x: Vector, transpose: bool, whole: Mat
         lambda _, x: _substitute(factor, pivots, x, transpose),
         lambda _, x: _substitute(factor, pivots, x, not transpose),
     )
+
+
+def triangularize(matrix: Matrix) -> Matrix:
+    """The factor of A Aᵀ at full rank, by modified Gram-Schmidt."""
+    *batch, dim, columns, lanes = matrix.shape
+    zero = jnp.zeros(lanes, matrix.dtype)
+
+    def column(at: _Place, j: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+        def product(a: Matrix, i: Array, x: Vector) -> Entry:
+            return _loop(
+                0, columns, lambda k, total: total + at.get(a, i, k) * _WHOLE.get(x, k), zero
+            )
+
+        a, factor = carry
+        own = store(at.get(a, j))
+        pivot = store(jnp.sqrt(product(a, j, own)))
+        unit = store(own / pivot[None])
+
+        def entry(i: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+            a, factor = carry
+            found = product(a, i, unit)
+            return at.put(a, at.get(a, i) - found[None] * unit, i), at.put(factor, found, i, j)
+
+        return _loop(j + 1, dim, entry, (a, at.put(factor, pivot, j, j)))
+
+    first = store(matrix), jnp.zeros((*batch, dim, dim, lanes), matrix.dtype)
+    return _everywhere(batch, lambda at, x: _loop(0, dim, functools.partial(column, at), x), first)[
+        1
+    ]
+
+
+def _reflect(at: _Place, a: Matrix, i: Array, kept: Array, cleared: Array) -> Matrix:
+    """Mixes two columns from row i down, as if to make the second start with a zero."""
+    x, y = at.get(a, i, kept), at.get(a, i, cleared)
+    length = store(jnp.sqrt(x * x + y * y))
+    is_empty = length == 0
+    cosine, sine = (
+        store(jnp.where(is_empty, 1, x / length)),
+        store(jnp.where(is_empty, 0, y / length)),
+    )
+
+    def row(r: Array, a: Matrix) -> Matrix:
+        x, y = at.get(a, r, kept), at.get(a, r, cleared)
+        mixed, rest = lax.optimization_barrier((cosine * x + sine * y, sine * x - cosine * y))
+        return at.put(at.put(a, mixed, r, kept), rest, r, cleared)
+
+    return _loop(i + 1, a.shape[-3], row, at.put(a, length, i, kept))
+
+
+def by_pairs(matrix: Matrix, pairs: Sequence[tuple[int, int, int]]) -> Matrix:
+    """The triangle that is left by one reflection for each (row, kept column, cleared column)."""
+    *batch, dim, _, _ = matrix.shape
+    table = jnp.asarray(pairs, np.int32)
+
+    def sweep(at: _Place, a: Matrix) -> Matrix:
+        def step(turn: Array, a: Matrix) -> Matrix:
+            return _reflect(at, a, *(_WHOLE.get(table, turn, i) for i in range(3)))
+
+        return _loop(0, len(pairs), step, a)
+
+    square = (_everywhere(batch, sweep, store(matrix)) if pairs else matrix)[..., :dim, :]
+    return jnp.where(offsets(square) >= 0, square, 0)

@@ -22,6 +22,8 @@ class Products(Backend, Protocol):
         """The lower triangular X for which X + Xᵀ is the symmetric `matrix`."""
         ...
 
+
+class Blocks(Products, Protocol):
     def cholesky_cotangent(self, factor: Tensor, cotangent: Tensor) -> Tensor:
         """The symmetric S for which 2 S L is the `cotangent` on and below the diagonal."""
         ...
@@ -45,7 +47,7 @@ def of_cholesky(ops: Products, factor: Tensor, tangent: Tensor) -> Tensor:
     return ops.matmul(factor, ops.halved_lower(whitened))
 
 
-def _cholesky_cotangent(ops: Products, factor: Tensor, cotangent: Tensor, width: int) -> Tensor:
+def blocked_cotangent(ops: Blocks, factor: Tensor, cotangent: Tensor, width: int) -> Tensor:
     """Takahashi's recurrence by blocks: a sixth of the work of two solves and a product."""
     dim, result = factor.shape[-1], ops.zeros_like(cotangent)
     for start in reversed(range(0, dim, width)):
@@ -63,8 +65,8 @@ def _cholesky_cotangent(ops: Products, factor: Tensor, cotangent: Tensor, width:
     return result
 
 
-def with_blocked_transpose(
-    ops: Products, forward: Method, factor: Tensor, tangent: Tensor, width: int
+def with_transpose(
+    ops: Products, forward: Method, backward: Method, factor: Tensor, tangent: Tensor
 ) -> Tensor:
     """`forward(tangent)`, the tangent of the Cholesky `factor`, for a faster reverse mode."""
 
@@ -77,7 +79,7 @@ def with_blocked_transpose(
         square_tangent,
         tangent,
         lambda _, x: forward(x),
-        lambda _, x: _cholesky_cotangent(ops, factor, x, width),
+        lambda _, x: backward(x),
     )
 
 

@@ -30,6 +30,8 @@ class Tuning:
     light_members: int = 2000
     # On an H200 their derivatives ran at half the speed of the library's, at d = 10.
     light_tangents: bool = False
+    # Any other derivative is as fast in lanes from here, and compiles in half the time.
+    unrolled_tangent_dim: int = 8
     # The derivative of a matrix that all members share is a matrix product beyond this.
     unrolled_shared_tangent_dim: int = 4
     # Up to this many terms, a product or a running sum is written as a plain sum. XLA then
@@ -37,15 +39,17 @@ class Tuning:
     summed_terms: int = 2048
     # A factor shared by this many points per coordinate is inverted once.
     inverted_points_per_dim: int = 4
-    # Column sweeps with the batch axis last, in chunks if an array exceeds the cache.
+    # Loops over the entries with the batch axis last, in chunks if an array exceeds the cache.
+    # A few members cannot fill a vector, and gain only what a library call would cost.
     swept_dim: int = 0
-    swept_tangent_dim: int = 0
     swept_members: int = 48
+    always_swept_dim: int = 0
     # Beyond this many points under each matrix, the work counts as a matrix product.
     swept_points: int = 4
-    cubic_dim: int = 16
+    cubic_dim: int = 40
     unchunked_entries: int = 2**22
     cached_entries: int = 2**16
+    fewest_lanes: int = 96
     # Singular values by Jacobi's rotations, likewise.
     rotated_dim: int = 0
     # A matrix that unrolled code reads in many loops is first stored entry by entry.
@@ -94,8 +98,8 @@ SHARDED_CPU = Tuning(
 CPU = dataclasses.replace(
     SHARDED_CPU,
     swept_dim=64,
-    # Beyond it a derivative in lanes gains little, and takes three seconds more to compile.
-    swept_tangent_dim=48,
+    always_swept_dim=24,
+    unrolled_tangent_dim=6,
     # Beyond it XLA no longer fuses a factorisation and its solves into one loop.
     light_dim=11,
     gathered_dim=4,
