@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import gaussjax as gj
+from gaussjax._linalg import tuning
 
 # The library must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -15,6 +16,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every test and every case")
     parser.addoption("--left-out", action="store_true", help="run only what is usually left out")
+    parser.addoption("--portable", action="store_true", help="choose kernels as a GPU does")
+
+
+def pytest_configure(config):
+    if config.getoption("portable"):
+        tuning.CPU = tuning.SHARDED_CPU = tuning.PORTABLE
 
 
 def pytest_collection_modifyitems(config, items):

@@ -89,8 +89,7 @@ def _state_space(inputs, dim, *batch):
 
 def _ours(smooths, f, h, q, r, y, parallel=False):
     run = gj.kalman.smooth if smooths else gj.kalman.filter
-    model = gj.LinearGaussian(f, None, q), gj.LinearGaussian(h, None, r)
-    states, log_likelihood = run(gj.Gaussian.standard(len(f)), *model, y, parallel=parallel)
+    states, log_likelihood = run(*_our_series(f, h, q, r, y), parallel=parallel)
     return log_likelihood, states.mean, states.covariance
 
 
@@ -171,6 +170,61 @@ def kalman_many_models(inputs, count, dim):
 def kalman_many_series(inputs, count, dim):
     y = inputs.normal(count, SERIES_LENGTH, OUTPUTS)
     return _state_space(inputs, dim), [y], _likelihoods((None,) * 4 + (0,))
+
+
+def _our_series(f, h, q, r, y):
+    model = gj.LinearGaussian(f, None, q), gj.LinearGaussian(h, None, r)
+    return gj.Gaussian.standard(len(f)), *model, y
+
+
+@case((5_003, 6))
+def kalman_innovations(inputs, count, dim):
+    def theirs(f, h, q, r, y):
+        _, means, covariances = _dynamax(False, f, h, q, r, y)
+        means = jnp.concatenate([jnp.zeros((1, dim)), means[:-1] @ f.T])
+        covariances = jnp.concatenate([jnp.eye(dim)[None], f @ covariances[:-1] @ f.T + q])
+        factors = jnp.linalg.cholesky(h @ covariances @ h.T + r)
+        return linalg.solve_triangular(factors, (y - means @ h.T)[..., None], lower=True)[..., 0]
+
+    def ours(*arguments):
+        return gj.kalman.innovations(*_our_series(*arguments)).standardized
+
+    functions = {OURS: ours, "dynamax": theirs}
+    return _state_space(inputs, dim), [inputs.normal(count, OUTPUTS)], functions
+
+
+@case((5_003, 6))
+def kalman_forecast(inputs, count, dim):
+    steps = 29
+
+    def ours(*arguments):
+        states = gj.kalman.forecast(*_our_series(*arguments), steps).states
+        return states.mean, states.covariance
+
+    def theirs(f, h, q, r, y):
+        def step(state, _):
+            return ((f @ state[0], f @ state[1] @ f.T + q),) * 2
+
+        _, means, covariances = _dynamax(False, f, h, q, r, y)
+        return jax.lax.scan(step, (means[-1], covariances[-1]), length=steps)[1]
+
+    functions = {OURS: ours, "dynamax": theirs}
+    return _state_space(inputs, dim), [inputs.normal(count, OUTPUTS)], functions
+
+
+@case((5_003, 6))
+def kalman_paths(inputs, count, dim):
+    """The data are so large that a path is near its mean, and two samplers can agree."""
+
+    def ours(f, h, q, r, y):
+        return gj.kalman.sample(jax.random.key(0), *_our_series(f, h, q, r, y))
+
+    def theirs(f, h, q, r, y):
+        model = dynamax.make_lgssm_params(jnp.zeros(dim), jnp.eye(dim), f, q, h, r)
+        return dynamax.lgssm_posterior_sample(jax.random.key(0), model, y)
+
+    functions = {OURS: ours, "dynamax": theirs}
+    return _state_space(inputs, dim), [1e5 * inputs.normal(count, OUTPUTS)], functions
 
 
 def _gp_data(inputs, count, dim):

@@ -76,6 +76,18 @@ def _our_potential(g, x, a):
     return held.eta, held.precision, held.log_scale
 
 
+def _our_likelihood(g, x, a):
+    held = gj.LinearGaussian(a.mT, g.mean, g.matrix).likelihood(x)
+    return held.eta, held.precision
+
+
+def _likelihood(m, c, x, a):
+    columns = jnp.concatenate([a.mT, (x - m)[..., None]], -1)
+    half = linalg.solve_triangular(jnp.linalg.cholesky(c), columns, lower=True)
+    products = _times(half[..., :-1].mT, half)
+    return products[..., -1], products[..., :-1]
+
+
 def _our_then(g, x, a):
     first = gj.LinearGaussian(a.mT, None, g.matrix)
     both = first.then(_sensor(a))
@@ -119,6 +131,7 @@ _OPERATIONS = {
         lambda g, x, a: g.partial_correlation,
         lambda m, c, x, a: 2 * jnp.eye(x.shape[-1]) - _correlation(_inverse(c)),
     ),
+    "likelihood": (_our_likelihood, _likelihood),
     "principal_axes": (
         lambda g, x, a: g.principal_axes().lengths,
         lambda m, c, x, a: jnp.sqrt(jnp.linalg.eigvalsh(c))[..., ::-1],
@@ -153,7 +166,8 @@ def _register(name, ours, formula):
         )
 
     make.__name__ = name
-    case((20_021, 5), (1_013, 27), mapped=True)(make)
+    # Above a factor's diagonal, the formula has a gradient and a Gaussian has none.
+    case((20_021, 5), (1_013, 27), gradient=name not in _OF_FACTORS, mapped=True)(make)
 
 
 for _name, _pair in (_OPERATIONS | _OF_FACTORS).items():

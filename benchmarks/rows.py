@@ -37,6 +37,7 @@ _TABLE = [
     ("batch", 8_111, (9, 14, 16), 2, 2),
     ("batch", 2_039, (23, 30, 61), 1, 1),
     ("batch", 101, (131,), 1, 1),
+    ("batch", 23, (17,), 1, 1),
     ("points", 1, (5,), 1, 1),
     ("points", 903_001, (3,), 5, 3),
     ("points", 301_007, (8,), 2, 2),
@@ -69,7 +70,13 @@ def _forms(work):
 
 
 # Work, count and dimension of the rows that are also timed in the other ways of calling.
-_BATCHES = [("batch", 9_001, 3), ("batch", 4_003, 6), ("batch", 701, 26), ("kl", 3_001, 4)]
+_BATCHES = [
+    ("batch", 9_001, 3),
+    ("batch", 4_003, 6),
+    ("batch", 1_511, 13),
+    ("batch", 701, 26),
+    ("kl", 3_001, 4),
+]
 _BATCHES += [("condition", 3_001, 5), ("update_batch", 3_001, 3)]
 _OTHERS = [("points", 70_001, 41), ("em_full", 30_011, 6), ("kalman_likelihood", 3_001, 3)]
 

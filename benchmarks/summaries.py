@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as numpyro
 from jax.scipy import linalg, special, stats
+from scipy import stats as scipy_stats
 
 import gaussjax as gj
 
@@ -44,6 +45,44 @@ def moment_match(inputs, count, dim):
         return mean, jnp.linalg.cholesky((weights[..., None] * spreads).sum(-3))
 
     return _mixture(inputs, dim, count), [], {OURS: ours, HAND: by_hand}
+
+
+@case((200_003, 5))
+def mixture_draws(inputs, count, dim):
+    """The mean square of draws far from zero, which is all that two samplers can agree on."""
+
+    def ours(means, covariances, logits, key):
+        return (_our_mixture(means, covariances, logits).sample(key, count) ** 2).mean(0)
+
+    def theirs(means, covariances, logits, key):
+        parts = numpyro.MultivariateNormal(means, covariances, validate_args=False)
+        choice = numpyro.Categorical(logits=logits, validate_args=False)
+        return (numpyro.MixtureSameFamily(choice, parts).sample(key, (count,)) ** 2).mean(0)
+
+    means, *rest = _mixture(inputs, dim)
+    return [means + 99, *rest], [jax.random.PRNGKey(0)], {OURS: ours, "NumPyro": theirs}
+
+
+@case((20_011, 7))
+def confidence_radius(inputs, count, dim):
+    functions = {
+        OURS: gj.Gaussian.standard(dim).confidence_radius,
+        "SciPy": lambda level: scipy_stats.chi.ppf(level, dim),
+    }
+    return [], [0.9 * inputs.positive(count) - 0.4], functions
+
+
+@case((11, 4))
+def box_probability(inputs, count, dim):
+    def theirs(mean, covariance, x):
+        cdf = scipy_stats.multivariate_normal.cdf
+        return cdf(x + 2, mean, covariance, abseps=1e-4, lower_limit=x - 2)
+
+    def ours(mean, covariance, x):
+        return gj.Gaussian(mean, covariance).box_probability(x - 2, x + 2)
+
+    mean, covariance = inputs.gaussian(dim)
+    return [mean, covariance], [mean + inputs.normal(count, dim) / 2], {OURS: ours, "SciPy": theirs}
 
 
 @case((200_003, 1))

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from . import blocked, fusion, library, reflections, tangents
+from .backend import Backend
 from .library import Matrix, matmul
 from .tuning import CPU, Tuning, count, work
 
@@ -51,7 +52,7 @@ def _with_shared_axes_as_rows(
 
 
 @dataclasses.dataclass(frozen=True)
-class Arrays:
+class Arrays(Backend):
     """The `Backend` on JAX arrays."""
 
     tuning: Tuning

@@ -45,6 +45,15 @@ class Backend(Protocol):
         """L⁻¹ x or L⁻ᵀ x, for a lower triangular L."""
         ...
 
+    def divide(self, factor: Tensor, triangle: Tensor) -> Tensor:
+        """L⁻¹ T, for two lower triangular matrices."""
+        return self.solve(factor[..., None, :, :], triangle.mT).mT
+
+    def square(self, triangle: Tensor, transpose: bool = False) -> Tensor:
+        """L Lᵀ or Lᵀ L, for a lower triangular L."""
+        rows = triangle.mT if transpose else triangle
+        return self.matvec(rows[..., None, :, :], rows)
+
     def cholesky(self, matrix: Tensor) -> Tensor:
         """The factor L of a symmetric matrix, not finite unless that is positive."""
         ...

@@ -91,6 +91,10 @@ def matvec(matrix: Matrix, x: Vector) -> Vector:
     return contract(matrix, x[..., None, :, :], -2)[..., 0, :]
 
 
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    return contract(a[..., None, :], b[..., None, :, :, :], -3).squeeze(-3)
+
+
 def later_sums(x: Vector) -> Vector:
     """For each entry, the sum of those after it."""
     terms = jnp.moveaxis(x, -2, 0)

@@ -100,7 +100,7 @@ def mismatch_terms(ops: Backend, top: Tensor, bottom: Tensor) -> Tensor:
     log_ratio = ops.diagonal(top) - ops.diagonal(bottom)
     diagonal = ops.diagonal(factor) * ops.map(lax.expm1, log_ratio)
     difference = ops.lower(top - bottom, diagonal)
-    return _mismatch(ops, ops.solve(factor[..., None, :, :], difference.mT).mT, log_ratio)
+    return _mismatch(ops, ops.divide(factor, difference), log_ratio)
 
 
 def _factor_mismatch(ops: Backend, top: Tensor, bottom: Tensor) -> Tensor:

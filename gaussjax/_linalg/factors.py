@@ -45,7 +45,7 @@ def rounding_noise(root: Float[Array, "*batch dim columns"]) -> Float[Array, "*b
 
 def inverse_rows(ops: Backend, factor: Tensor) -> Tensor:
     """L⁻ᵀ, a square root of the inverse of L Lᵀ."""
-    return ops.solve(factor[..., None, :, :], ops.identity(factor))
+    return ops.divide(factor, ops.identity(factor)).mT
 
 
 def repacked(ops: Backend, factor: Tensor, health: Tensor | None = None) -> Tensor:
@@ -182,8 +182,8 @@ def root(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
 @kernel(2, is_cubic=True, is_short=True)
 def expand(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
     """L Lᵀ, or its inverse."""
-    rows = root.formula(ops, packed, inverse=inverse)
-    return ops.matvec(rows[..., None, :, :], rows)
+    factor = unpacked(ops, packed)
+    return ops.square(ops.divide(factor, ops.identity(factor)) if inverse else factor, inverse)
 
 
 @kernel(2, is_light=True, has_light_tangent=True, sweeps=False)

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from . import contraction, fusion, sweeps, tangents
+from .backend import Backend
 from .fusion import Shape
 
 
@@ -101,7 +102,7 @@ def _below(matrix: Stack) -> Stack:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lanes:
+class Lanes(Backend):
     """The `Backend` on `Stack` objects."""
 
     def map(self, function: Callable[..., Array], *tensors: Stack) -> Stack:
@@ -139,13 +140,18 @@ class Lanes:
         return Stack(contraction.matvec(matrix.value, x.value))
 
     def matmul(self, a: Stack, b: Stack) -> Stack:
-        return Stack(
-            contraction.contract(a[..., None].value, b[..., None, :, :].value, -3).squeeze(-3)
-        )
+        return Stack(contraction.matmul(a.value, b.value))
 
     def solve(self, factor: Stack, x: Stack, transpose: bool = False) -> Stack:
         below, pivots = _below(factor), self.diagonal(factor)
         return Stack(sweeps.solve(below.value, pivots.value, x.value, transpose, factor.value))
+
+    def divide(self, factor: Stack, triangle: Stack) -> Stack:
+        below, pivots = _below(factor), self.diagonal(factor)
+        return Stack(sweeps.divide(below.value, pivots.value, triangle.value, factor.value))
+
+    def square(self, triangle: Stack, transpose: bool = False) -> Stack:
+        return Stack(sweeps.square(triangle.value, transpose))
 
     def cholesky(self, matrix: Stack) -> Stack:
         factor = Stack(sweeps.cholesky(matrix.value))

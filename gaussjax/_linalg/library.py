@@ -1,5 +1,7 @@
 """Calls into BLAS and LAPACK, or the device's own libraries."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,7 +25,9 @@ def small_matmul(a: Matrix, b: Matrix) -> Matrix:
     """A B in a loop or a long batch, where a library call costs more than a small product."""
     if max(*a.shape[-2:], b.shape[-1]) > tuning.PORTABLE.unrolled_dim:
         return matmul(a, b)
-    return (a[..., None] * b[..., None, :, :]).sum(-2)
+    # Term by term, since XLA gives a long batch of short sums to a library too.
+    columns, rows = jnp.split(a, a.shape[-1], -1), jnp.split(b, b.shape[-2], -2)
+    return functools.reduce(jnp.add, map(jnp.multiply, columns, rows))
 
 
 def solve_rows(factor: Matrix, rows: Matrix, transpose: bool = False) -> Matrix:

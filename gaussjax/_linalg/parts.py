@@ -80,6 +80,9 @@ def in_chunks(
 ) -> list[Array]:
     """Runs a batch that is too large for the cache in parts, the last two of which overlap."""
     axis = max(lane_axes, key=shapes[0].__getitem__)
+    # The cotangent of a shared operand is a sum, which would count the overlap twice.
+    if any(shape[axis] == 1 for shape in shapes):
+        return run(lambda shape: shape, operands)
     length, entries = shapes[0][axis], max(map(math.prod, (*shapes, *(x.shape for x in operands))))
     members = math.prod(shapes[0][i] for i in lane_axes)
     lanes = max(tuning.fewest_lanes, tuning.cached_entries * members // entries // 16 * 16)

@@ -161,7 +161,7 @@ def _run(program: Program, tuning: Tuning, operands: Sequence[Array]) -> list[Ar
         return fusion.as_one(lambda *xs: program.run(tuning, xs))(*operands)
     if unrolls:
         return parts.in_even_parts(run_unrolled, operands, formula.batch, program.shapes, tuning)
-    if axes and program is formula:
+    if axes:
         return parts.in_chunks(run, operands, axes, program.shapes, tuning)
     return program.run(tuning, operands)
 

@@ -1,5 +1,6 @@
 """Recursions along a leading time axis, which has length 1 where it is shared."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -81,6 +82,7 @@ def linear(slopes: Slopes, first: Array, sources: Array, parallel: bool) -> Arra
     return prefixes(combine, (slopes, delayed(first, sources, length)))[1]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 4))
 def affine(
     step: Callable[[Array, Any], Array],
     slopes: Slopes,
@@ -99,3 +101,14 @@ def affine(
 
     # The second round takes out what the first lost far from zero.
     return lax.fori_loop(0, 2, correct, jnp.zeros((length, *first.shape), first.dtype))
+
+
+@affine.defjvp
+def _affine_jvp(
+    step: Callable[[Array, Any], Array], parallel: bool, primals: tuple, tangents: tuple
+) -> tuple:
+    # All but the bare recursion then runs for all times at once.
+    slopes, first, inputs = primals
+    x = affine(step, slopes, first, inputs, parallel)
+    sources = jax.jvp(functools.partial(step, x), (inputs,), (tangents[2],))[1]
+    return x, linear(slopes, tangents[1], sources, parallel)

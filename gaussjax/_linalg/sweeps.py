@@ -8,12 +8,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .contraction import Matrix, Vector, matvec, offsets, store
+from .contraction import Matrix, Vector, matmul, matvec, offsets, store
 
 Index = Array | int
 Entry = Float[Array, " #lanes"]
@@ -138,6 +139,66 @@ def solve(factor: Matrix, pivots: Vector, x: Vector, transpose: bool, whole: Mat
         lambda _, x: _substitute(factor, pivots, x, transpose),
         lambda _, x: _substitute(factor, pivots, x, not transpose),
     )
+
+
+def _divide(factor: Matrix, pivots: Vector, x: Matrix, transpose: bool) -> Matrix:
+    """The lower triangle of L⁻¹ X or L⁻ᵀ X, with zeros above it. X is lower triangular."""
+    *batch, dim, _, _ = x.shape
+    factor, pivots = store(factor), store(pivots)
+
+    def row(at: _Place, turn: Array, x: Matrix) -> Matrix:
+        i = dim - 1 - turn if transpose else turn
+
+        def entry(j: Array, x: Matrix) -> Matrix:
+            def term(k: Array) -> Entry:
+                return at.get(factor, *((k, i) if transpose else (i, k))) * at.get(x, k, j)
+
+            rest = _less(at.get(x, i, j), i + 1 if transpose else j, dim if transpose else i, term)
+            return at.put(x, rest / at.get(pivots, i), i, j)
+
+        return _loop(0, i + 1, entry, x)
+
+    first = store(jnp.where(offsets(x) >= 0, x, 0))
+    return _everywhere(batch, lambda at, x: _loop(0, dim, functools.partial(row, at), x), first)
+
+
+def divide(factor: Matrix, pivots: Vector, x: Matrix, whole: Matrix) -> Matrix:
+    """`solve` for the columns of a lower triangular matrix, in a third of the work."""
+    return lax.custom_linear_solve(
+        functools.partial(matmul, whole),
+        jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, factor.shape)),
+        lambda _, x: _divide(factor, pivots, x, False),
+        lambda _, x: _divide(factor, pivots, x, True),
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def square(triangle: Matrix, transpose: bool) -> Matrix:
+    """L Lᵀ or Lᵀ L, in a sixth of the work of a product."""
+    *batch, dim, _, lanes = triangle.shape
+    triangle, zero = store(triangle), jnp.zeros(lanes, triangle.dtype)
+
+    def row(at: _Place, i: Array, result: Matrix) -> Matrix:
+        def entry(j: Array, result: Matrix) -> Matrix:
+            def add(k: Array, total: Entry) -> Entry:
+                a, b = (at.get(triangle, *((k, r) if transpose else (r, k))) for r in (i, j))
+                return total + a * b
+
+            found = _loop(i if transpose else 0, dim if transpose else j + 1, add, zero)
+            return at.put(at.put(result, found, i, j), found, j, i)
+
+        return _loop(0, i + 1, entry, result)
+
+    first = jnp.zeros_like(triangle)
+    return _everywhere(batch, lambda at, x: _loop(0, dim, functools.partial(row, at), x), first)
+
+
+@square.defjvp
+def _square_jvp(transpose: bool, primals: tuple, tangents: tuple) -> tuple:
+    (triangle,), (moved,) = primals, tangents
+    other = triangle.swapaxes(-2, -3)
+    half = matmul(other, moved) if transpose else matmul(moved, other)
+    return square(triangle, transpose), half + half.swapaxes(-2, -3)
 
 
 def triangularize(matrix: Matrix) -> Matrix:

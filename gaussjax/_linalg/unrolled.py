@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, DTypeLike
 
+from .backend import Backend
+
 
 @jax.custom_jvp
 def _divide(x: Array, y: Array) -> Array:
@@ -100,7 +102,7 @@ def _reflect(kept: np.ndarray, cleared: np.ndarray, any_rank: bool = False) -> N
         kept[0], cleared[0] = length, 0.0
 
 
-class Unrolled:
+class Unrolled(Backend):
     """The `Backend` on NumPy arrays of `Entry` objects."""
 
     def __init__(self, dtype: DTypeLike) -> None:
