@@ -88,6 +88,58 @@ def test_a_batch_in_chunks(form, batch):
         assert_close(scores[member], oracle)
 
 
+@pytest.mark.slow
+def test_a_gradient_in_chunks():
+    mean, covariance = parameters(np.random.default_rng(2), (10_501,), 20)
+
+    def total(covariance, shared):
+        return gj.Gaussian(shared, covariance).log_prob(mean).sum()
+
+    found = jax.jit(jax.grad(total, (0, 1)))(covariance, np.ones(20, np.float32))
+    precision = np.linalg.inv(np.float64(covariance))
+    pull = np.matvec(precision, mean - 1)
+    assert_close(found, ((pull[:, None] * pull[..., None] - precision) / 2, pull.sum(0)))
+
+
+@pytest.mark.parametrize("batch", [(), (MEMBERS,)])
+@pytest.mark.sampled(every=2)
+def test_a_thin_direction_survives_reordering(batch):
+    factor = np.linalg.cholesky(positive_definite(np.random.default_rng(5), batch, 19))
+    factor[..., -1, -1] = 1e-12
+    g = gj.Gaussian.from_cholesky(np.zeros(19, np.float32), np.float32(factor))
+    log_det = 2 * np.log(factor.diagonal(0, -2, -1)).sum(-1)
+    assert_close(g.marginal(slice(None, None, -1)).matrix.log_determinant(), log_det, 1e-6)
+
+
+@pytest.mark.parametrize(("members", "dim"), [(200, 13), (5, 21), (MEMBERS, CPU.cubic_dim)])
+@pytest.mark.parametrize("name", ["affine", "marginal", "predict"])
+@pytest.mark.sampled(every=4)
+def test_ill_conditioned_factor_is_like_lapack(name, members, dim):
+    rng = np.random.default_rng(dim)
+    covariances = positive_definite(rng, (2, members), dim, condition=1e6)
+    g, noise = (gj.Gaussian(np.zeros(dim, np.float32), c) for c in np.float32(covariances))
+    matrix = np.float32(np.linalg.qr(rng.normal(size=(dim, dim))).Q)
+    if name == "affine":
+        ours = g.affine(matrix)
+    elif name == "marginal":
+        order = rng.permutation(dim)
+        ours, matrix = g.marginal(order), np.eye(dim)[order]
+    else:
+        ours = gj.LinearGaussian(matrix, None, noise.matrix).predict(g)
+
+    def lapack(dtype):
+        root = matrix.astype(dtype) @ np.asarray(g.cholesky, dtype)
+        if name == "predict":
+            root = np.concatenate([root, np.asarray(noise.cholesky, dtype)], -1)
+        factor = linalg.qr(root.mT, mode="r")[0][:, :dim].mT
+        return factor * np.sign(factor.diagonal(0, -2, -1))[:, None]
+
+    def error(factor):
+        return np.linalg.norm(np.linalg.solve(lapack(np.float64), factor) - np.eye(dim))
+
+    assert error(np.asarray(ours.cholesky)) < 4 * error(lapack(np.float32))
+
+
 @pytest.mark.parametrize(("members", "dim"), [(200, 19), (4, 330), (MEMBERS, CPU.swept_dim)])
 @pytest.mark.sampled(every=3)
 def test_ill_conditioned_gradient_is_like_lapack(members, dim):

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gaussjax as gj
+from gaussjax._linalg.tuning import CPU
 
 from .helpers import FORMS, KEY, STRUCTURES, assert_close, build, moments, parameters
 from .operations import OPERATIONS, expected
@@ -81,7 +82,7 @@ def test_a_built_gaussian_is_never_factorised_again(form):
     def use(g, x):
         return g.log_prob(x), g.sample(KEY), g.whiten(x), g.entropy(), g.mean, g.log_mgf(x)
 
-    held = parameters(np.random.default_rng(1), (), 20)
+    held = parameters(np.random.default_rng(1), (), CPU.always_swept_dim + 1)
     assert "potrf" in jax.jit(gj.Dense).lower(held[1]).as_text()
     text = jax.jit(use).lower(build(form, "dense", *held), held[0]).as_text()
     assert not re.search("potrf|geqrf|getrf", text)
