@@ -143,3 +143,31 @@ def test_diagonal_never_builds_a_square():
         return half.sample(KEY), gj.kl_divergence(both, gj.Gaussian.standard(g.dim)), g.entropy()
 
     assert temporary_bytes(run, (100_000,), (100_000,)) < 30 * 4 * 100_000
+
+
+@pytest.mark.parametrize("dim", [4, 3, 8, 25])
+@pytest.mark.sampled(every=4)
+def test_states_that_die_away_leave_the_others_alone(dim):
+    transition, noise = np.eye(dim), np.diag([0] * (dim - 1) + [0.01])
+    transition[:2, :2] = [[0.8, 0.4], [-0.4, 0.8]]
+    covariance, expected = np.eye(dim), []
+    for _ in range(600):
+        cross = covariance.sum(0)
+        covariance = covariance - np.outer(cross, cross) / (cross.sum() + 1)
+        expected.append(covariance.diagonal()[2:])
+        covariance = transition @ covariance @ transition.T + noise
+    step = gj.LinearGaussian(transition, None, gj.Singular(noise))
+    sensor = gj.LinearGaussian(np.ones((1, dim)), None, [[1]])
+    states, _ = gj.kalman.filter(gj.Gaussian.standard(dim), step, sensor, np.zeros((600, 1)))
+    np.testing.assert_allclose(states.variance[:, 2:], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("members", "dim"), [(1, 20), (1, 3), (1, 6), (70, 5), (1, 25)])
+@pytest.mark.sampled(every=5)
+def test_correlated_coordinates_at_the_least_scale(members, dim):
+    factor = np.linalg.cholesky(0.999 + 0.001 * np.eye(dim))
+    entropy = np.linalg.slogdet(2 * np.pi * np.e * 1e-36 * factor @ factor.T)[1] / 2
+    origin, factors = np.zeros(dim), np.broadcast_to(factor, (members, dim, dim))
+    turned = gj.Gaussian.from_cholesky(origin, 1e-18 * factors).marginal(slice(None, None, -1))
+    mapped = gj.Gaussian.from_cholesky(origin, 1e-18 * np.eye(dim)).affine(factors)
+    np.testing.assert_allclose([turned.entropy(), mapped.entropy()], entropy, rtol=1e-5)

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .contraction import positions
+from .underflow import lift
 
 Square = Float[Array, "*batch dim dim"]
 Wide = Float[Array, "*batch dim columns"]
@@ -40,6 +41,7 @@ def _reflect(rest: Array, column: Array, entries: Array, pivot: Array) -> tuple[
         return column * weights[..., :1, :] + _total(rest * weights[..., 1:, :])
 
     row = jnp.concatenate([pivot, entries], -2)
+    row = row * lift(_total(row * row))
     place, top, square = positions(row, -2), abs(row).max(-2, keepdims=True), _total(row * row)
     is_pivot = place == jnp.where(abs(row) == top, place, row.shape[-2]).min(-2, keepdims=True)
     # A row with nothing left in it keeps its column as it is.
@@ -63,6 +65,8 @@ def increment(factor: Square, columns: Wide) -> Square:
     """The D for which L + D is a factor of L Lᵀ + X Xᵀ, accurate however small X is."""
 
     def step(rest: Array, column: Array, row: Array, pivot: Array) -> tuple[Array, Array]:
+        scale = lift(pivot * pivot + _total(row * row))
+        row, pivot = row * scale, pivot * scale
         added = _total(row * row)
         length = jnp.sqrt(pivot * pivot + added)
         length = jnp.where(length == 0, 1, length)

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, DTypeLike
 
 from .backend import Backend
+from .underflow import lift
 
 
 @jax.custom_jvp
@@ -94,12 +95,14 @@ def _dot(x: np.ndarray, y: np.ndarray) -> Any:
 def _reflect(kept: np.ndarray, cleared: np.ndarray, any_rank: bool = False) -> None:
     """Mixes two columns in place, so that `cleared` starts with a zero."""
     if isinstance(cleared[0], Entry):
-        length = Entry(lax.sqrt((kept[0] * kept[0] + cleared[0] * cleared[0]).value))
+        scale = Entry(lift((kept[0] * kept[0] + cleared[0] * cleared[0]).value))
+        x, y = kept[0] * scale, cleared[0] * scale
+        length = Entry(lax.sqrt((x * x + y * y).value))
         empty = Entry((length.value == 0).astype(length.value.dtype)) if any_rank else 0.0
-        cosine, sine = (kept[0] + empty) / (length + empty), cleared[0] / (length + empty)
+        cosine, sine = (x + empty) / (length + empty), y / (length + empty)
         left, right = kept[1:].copy(), cleared[1:].copy()
         kept[1:], cleared[1:] = left * cosine + right * sine, left * sine - right * cosine
-        kept[0], cleared[0] = length, 0.0
+        kept[0], cleared[0] = length / scale, 0.0
 
 
 class Unrolled(Backend):
@@ -181,11 +184,14 @@ class Unrolled(Backend):
         rows, dim = matrix.copy(), matrix.shape[-2]
         factor = np.zeros((1, dim, dim), object)
         for j in range(dim):
-            weighted = rows[:, j] if weights is None else rows[:, j] * weights
-            products = self.matvec(rows[:, j:], weighted)
-            pivot = factor[:, j, j] = self.map(lax.sqrt, products[:, 0])
-            below = factor[:, j + 1 :, j] = products[:, 1:] / pivot
-            rows[:, j + 1 :] -= below[..., None] * (rows[:, j, None] / pivot)
+            shares = 1.0 if weights is None else weights
+            scale = self.map(lift, _dot(rows[:, j], rows[:, j] * shares))
+            own = rows[:, j] * scale[:, None]
+            weighted = own * shares
+            length = self.map(lax.sqrt, _dot(own, weighted))
+            factor[:, j, j] = length / scale
+            below = factor[:, j + 1 :, j] = self.matvec(rows[:, j + 1 :], weighted) / length
+            rows[:, j + 1 :] -= below[..., None] * (own[:, None] / length)
         return factor
 
     def extend(self, factor: np.ndarray, columns: np.ndarray) -> np.ndarray:
