@@ -79,6 +79,8 @@ def _jit(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
+        # Under `jax.disable_jit` a Python number arrives as it is.
+        arguments = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, arguments)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return _sharding.call(lambda *xs: finish(function(*xs, **options)), promote(arguments))
 

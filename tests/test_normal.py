@@ -99,3 +99,9 @@ def test_derivatives_and_dtype():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(gj.Normal([0, 0], stddev=1, event_ndims=1))
+
+
+def test_python_numbers_without_jit():
+    with jax.disable_jit():
+        assert_close(gj.Normal(0.0, stddev=2.0).cdf(0.3), stats.norm.cdf(0.15))
+        assert_close(gj.Isotropic(0.1, 2).log_determinant(), np.log(0.01))
