@@ -50,8 +50,11 @@ WORK = {
     "fit": lambda x: _law(gj.Gaussian.fit(x)),
     "singular fit": lambda x: _law(gj.Gaussian.fit(x, allow_singular=True)),
     "Moments": lambda x: _law(gj.Moments.empty(x.shape[1]).update(x).to_gaussian()),
+    # The default tolerance is one ulp here, so rounding would decide the number of steps.
     "fit_mixture": lambda x: _law(
-        gj.fit_mixture(jax.random.key(0), x, 2, restarts=1).mixture.components
+        gj.fit_mixture(
+            jax.random.key(0), x, 2, restarts=1, tolerance=0, max_steps=5
+        ).mixture.components
     ),
     "regression": lambda x: _regression(x, _prior(x[:, 1:])),
     "VAE step": _vae_step,

@@ -143,9 +143,8 @@ def cholesky(
 def pack(ops: Backend, factor: Tensor) -> Tensor:
     """Packs L, negating columns with a negative diagonal; NaN unless L is a factor."""
     signs = ops.map(lax.sign, ops.diagonal(factor))
-    # What is above the diagonal, or NaN in place of NaN and ∞ anywhere.
-    above = factor - ops.lower(factor, ops.diagonal(factor))
-    flaws = ops.map(lax.abs, above).sum(-1).sum(-1)
+    above = ops.lower(ops.transposed(factor), ops.zeros_like(signs))
+    flaws = ops.map(lax.abs, above).sum(-1).sum(-1) + _zero_if_finite(ops, factor)
     regular = ops.map(lax.abs, signs).sum(-1) - (factor.shape[-1] - 1.0)
     health = regular - ops.map(lax.sign, flaws)
     return repacked(ops, factor * signs[..., None, :], health)
@@ -162,10 +161,14 @@ def zero_if_finite(ops: Backend, x: Tensor) -> Tensor:
     return ops.map(zero_or_nan, x).sum(-1)
 
 
+def _zero_if_finite(ops: Backend, matrix: Tensor) -> Tensor:
+    return zero_if_finite.formula(ops, matrix).sum(-1)
+
+
 @kernel(2, is_light=True)
 def zero_if_sound(ops: Backend, packed: Tensor) -> Tensor:
     """NaN if the factor holds NaN or ∞."""
-    return zero_if_finite.formula(ops, ops.lower(packed, ops.diagonal(packed))).sum(-1)
+    return _zero_if_finite(ops, ops.lower(packed, ops.diagonal(packed)))
 
 
 def all_finite(x: Float[Array, "*batch dim"]) -> Bool[Array, "*batch"]:
