@@ -145,7 +145,7 @@ def test_diagonal_never_builds_a_square():
     assert temporary_bytes(run, (100_000,), (100_000,)) < 30 * 4 * 100_000
 
 
-@pytest.mark.parametrize("dim", [4, 3, 8, 25])
+@pytest.mark.parametrize("dim", [4, 3, 8, 29])
 @pytest.mark.sampled(every=4)
 def test_states_that_die_away_leave_the_others_alone(dim):
     transition, noise = np.eye(dim), np.diag([0] * (dim - 1) + [0.01])
@@ -162,7 +162,7 @@ def test_states_that_die_away_leave_the_others_alone(dim):
     np.testing.assert_allclose(states.variance[:, 2:], expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("members", "dim"), [(1, 20), (1, 3), (1, 6), (70, 5), (1, 25)])
+@pytest.mark.parametrize(("members", "dim"), [(1, 20), (1, 3), (1, 6), (70, 5), (1, 29)])
 @pytest.mark.sampled(every=5)
 def test_correlated_coordinates_at_the_least_scale(members, dim):
     factor = np.linalg.cholesky(0.999 + 0.001 * np.eye(dim))

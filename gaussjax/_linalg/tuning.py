@@ -98,7 +98,7 @@ SHARDED_CPU = Tuning(
 CPU = dataclasses.replace(
     SHARDED_CPU,
     swept_dim=64,
-    always_swept_dim=24,
+    always_swept_dim=28,
     unrolled_tangent_dim=6,
     # Beyond it XLA no longer fuses a factorisation and its solves into one loop.
     light_dim=11,

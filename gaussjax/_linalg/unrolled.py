@@ -92,10 +92,15 @@ def _dot(x: np.ndarray, y: np.ndarray) -> Any:
     return (x * y).sum(-1)
 
 
+def _lift(square: Array) -> Array:
+    """`lift`, ending in a division."""
+    return _divide(lax.full_like(square, 1), _divide(lax.full_like(square, 1), lift(square)))
+
+
 def _reflect(kept: np.ndarray, cleared: np.ndarray, any_rank: bool = False) -> None:
     """Mixes two columns in place, so that `cleared` starts with a zero."""
     if isinstance(cleared[0], Entry):
-        scale = Entry(lift((kept[0] * kept[0] + cleared[0] * cleared[0]).value))
+        scale = Entry(_lift((kept[0] * kept[0] + cleared[0] * cleared[0]).value))
         x, y = kept[0] * scale, cleared[0] * scale
         length = Entry(lax.sqrt((x * x + y * y).value))
         empty = Entry((length.value == 0).astype(length.value.dtype)) if any_rank else 0.0
@@ -185,7 +190,7 @@ class Unrolled(Backend):
         factor = np.zeros((1, dim, dim), object)
         for j in range(dim):
             shares = 1.0 if weights is None else weights
-            scale = self.map(lift, _dot(rows[:, j], rows[:, j] * shares))
+            scale = self.map(_lift, _dot(rows[:, j], rows[:, j] * shares))
             own = rows[:, j] * scale[:, None]
             weighted = own * shares
             length = self.map(lax.sqrt, _dot(own, weighted))
