@@ -79,8 +79,6 @@ def _jit(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
-        # Under `jax.disable_jit` a Python number arrives as it is.
-        arguments = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, arguments)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return _sharding.call(lambda *xs: finish(function(*xs, **options)), promote(arguments))
 
@@ -150,4 +148,4 @@ def not_finite(x: Array, name: str, core_ndim: int) -> dict[str, Bool[Array, "*b
 def poison(x: Array, valid: Bool[Array, "*#batch"], core_ndim: int = 0) -> Array:
     """NaN for each member that is not valid, in the value and in its derivatives."""
     flag = jnp.where(valid, 1.0, jnp.nan).astype(x.real.dtype)
-    return (jnp.multiply, factors.scale_vector, factors.scale_matrix)[core_ndim](x, flag)
+    return (jnp.multiply, factors.scale_vector, factors.scale_result)[core_ndim](x, flag)

@@ -41,6 +41,8 @@ def common_dtype(*values: Any) -> np.dtype:
 
 def promote[T](tree: T) -> T:
     """Casts every floating-point leaf to their common dtype."""
+    # Under `jax.disable_jit` a Python number arrives as it is.
+    tree = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, tree)
     dtype = common_dtype(*jax.tree.leaves(tree))
     return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) and x.dtype != dtype else x, tree)
 

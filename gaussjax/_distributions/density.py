@@ -162,8 +162,8 @@ class AbstractDensity(AbstractParameters):
 
     def _projected(self, t: Values) -> tuple[Scalar, Scalar]:
         t = self._points(t, "t")
-        spread = factors.squared_norm(self._apply_covariance_root(t, transpose=True))
-        return (t * self.mean).sum(-1), self._guarded(spread)
+        half = self._apply_covariance_root(t, transpose=True)
+        return self._guarded(factors.dot(t, self._mean())), self._guarded(factors.dot(half, half))
 
     @compiled
     def principal_axes(self) -> PrincipalAxes:

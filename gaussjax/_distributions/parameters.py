@@ -86,7 +86,8 @@ class AbstractParameters(AbstractBatch):
     @compiled
     def correlation(self) -> Square:
         """Σᵢⱼ / σᵢσⱼ. A constant coordinate is uncorrelated with the others."""
-        return self._guarded(_cosines(self.matrix.root(inverse=self.is_information)), 2)
+        covariance = self.matrix.as_array(inverse=self.is_information)
+        return self._guarded(factors.correlation(covariance, sign=1.0), 2)
 
     @property
     @checked
@@ -104,8 +105,8 @@ class AbstractParameters(AbstractBatch):
     @checked
     def partial_correlation(self) -> tuple[Square, Faults]:
         """−Λᵢⱼ / √(ΛᵢᵢΛⱼⱼ), each pair's correlation given the rest; 1 on the diagonal."""
-        cosines = _cosines(self.matrix.root(inverse=not self.is_information))
-        return self._needing_precision(2 * jnp.eye(self.dim, dtype=self.dtype) - cosines, 2)
+        precision = self.matrix.as_array(inverse=not self.is_information)
+        return self._needing_precision(factors.correlation(precision, sign=-1.0), 2)
 
     def _mean(self) -> Vector:
         return self.matrix.matvec(self.vector, inverse=True) if self.is_information else self.vector
@@ -157,14 +158,6 @@ class AbstractParameters(AbstractBatch):
         """A Gaussian from sound parts, given the same number of batch axes."""
         vector, matrix = aligned((vector, vector.ndim - 1), (matrix, len(matrix.batch_shape)))
         return assemble(cls, vector=vector, matrix=matrix)
-
-
-def _cosines(root: Square) -> Square:
-    """The cosines between the rows of a root."""
-    squares = factors.squared_norm(root)[..., None]
-    unit = root / jnp.sqrt(jnp.where(squares == 0, 1, squares))
-    cosines = factors.matvec(unit[..., None, :, :], unit)
-    return jnp.where(jnp.eye(root.shape[-1], dtype=bool), 1, cosines)
 
 
 def as_location(vector: Values, name: str, dtype: DTypeLike) -> Vector:

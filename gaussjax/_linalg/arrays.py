@@ -71,11 +71,8 @@ class Arrays(Backend):
         large = matrix.shape[-1] >= self.tuning.blocked_dim
         return lax.optimization_barrier(matrix.mT) if large else matrix.mT
 
-    def stored(self, matrix: Matrix) -> Matrix:
+    def _stored(self, matrix: Matrix) -> Matrix:
         return fusion.row_major(matrix) if self.tuning.guides_fusion else matrix
-
-    def placed(self, matrix: Matrix, block: Matrix, row: int, column: int) -> Matrix:
-        return blocked.placed(matrix, block, row, column)
 
     def _linear(self, function: Linear, transpose: Linear, x: Array) -> Array:
         return fusion.linear(function, transpose, x) if self.tuning.guides_fusion else function(x)
@@ -97,9 +94,8 @@ class Arrays(Backend):
         if work((*x.shape, x.shape[-1])) <= self.tuning.summed_terms:
             terms = jnp.broadcast_to(x[..., None, :], (*x.shape, x.shape[-1]))
             return jnp.where(_offsets(terms) < 0, terms, 0).sum(-1)
-        if count(x.shape[-1:]) <= self.tuning.block_width:
-            later = jnp.tri(x.shape[-1], k=-1, dtype=x.dtype)
-            return jnp.tensordot(x, later, 1, precision=lax.Precision.HIGHEST)
+        if count(x.shape[-1:]) <= self.tuning.multiplied_terms:
+            return matmul(x, jnp.tri(x.shape[-1], k=-1, dtype=x.dtype))
         shifted = jnp.concatenate([x[..., 1:], jnp.zeros_like(x[..., :1])], -1)
         return lax.cumsum(shifted, x.ndim - 1, reverse=True)
 
@@ -149,13 +145,32 @@ class Arrays(Backend):
         def forward(x: Matrix) -> Matrix:
             return blocked.cholesky_tangent(factor, tangents.symmetric_part(self, x), width, whole)
 
-        backward = functools.partial(tangents.blocked_cotangent, self, factor, width=width)
+        backward = functools.partial(self._blocked_cotangent, factor, width=width)
         return tangents.with_transpose(self, forward, backward, factor, tangent)
 
-    def cholesky_cotangent(self, factor: Matrix, cotangent: Matrix) -> Matrix:
+    def _cholesky_cotangent(self, factor: Matrix, cotangent: Matrix) -> Matrix:
+        """The symmetric S for which 2 S L is the `cotangent` on and below the diagonal."""
         half = self.halved_lower(matmul(factor.mT, cotangent))
         half = self._solve_rows(factor, self._solve_rows(factor, half, True).mT, True)
-        return self.stored(tangents.symmetric_part(self, self.stored(half)))
+        return self._stored(tangents.symmetric_part(self, self._stored(half)))
+
+    def _blocked_cotangent(self, factor: Matrix, cotangent: Matrix, width: int) -> Matrix:
+        """The same by Takahashi's recurrence on blocks, in a sixth of the work."""
+        dim, result = factor.shape[-1], jnp.zeros_like(cotangent)
+        for start in reversed(range(0, dim, width)):
+            stop = min(start + width, dim)
+            head, corner = (x[..., start:stop, start:stop] for x in (factor, cotangent))
+            if stop < dim:
+                tail = factor[..., stop:, start:stop]
+                known = 2.0 * matmul(result[..., stop:, stop:], tail)
+                rest = 0.5 * (cotangent[..., stop:, start:stop] - known)
+                below = self._stored(self._solve_rows(head, rest, transpose=True))
+                beside = self._stored(below.mT)
+                result = blocked.placed(result, below, stop, start)
+                result = blocked.placed(result, beside, start, stop)
+                corner = corner - 2.0 * matmul(beside, tail)
+            result = blocked.placed(result, self._cholesky_cotangent(head, corner), start, start)
+        return result
 
     def reorder(self, factor: Matrix, rows: Sequence[int]) -> Matrix:
         chosen = factor[..., np.asarray(rows), : max(rows) + 1]

@@ -37,10 +37,14 @@ def short_sum(x: Float[Array, " dim"]) -> Float[Array, ""]:
     return functools.reduce(jnp.add, jnp.unstack(x)) if len(x) <= SHORT_SUM else x.sum()
 
 
+@kernel(2, sweeps=False)
+def _row_lengths(ops: Backend, matrix: Tensor) -> Tensor:
+    return ops.map(lax.sqrt, squared_norm(matrix))
+
+
 def rounding_noise(root: Float[Array, "*batch dim columns"]) -> Float[Array, "*batch dim"]:
     """The error that making and triangularising a root may leave in each of its rows."""
-    norms = jnp.sqrt(squared_norm(lax.stop_gradient(root)))
-    return _ROUNDING_ULPS * jnp.finfo(root.dtype).eps * norms
+    return _ROUNDING_ULPS * jnp.finfo(root.dtype).eps * _row_lengths(lax.stop_gradient(root))
 
 
 def inverse_rows(ops: Backend, factor: Tensor) -> Tensor:
@@ -105,8 +109,8 @@ def _checked_cholesky(
     return repacked(ops, factor, margin)
 
 
-_alone = kernel(2, is_light=True)(_checked_cholesky)
-_beside_tangent = kernel(2, is_light=True, is_split=True)(_checked_cholesky)
+_alone = kernel(2, is_light=True, is_given=True)(_checked_cholesky)
+_beside_tangent = _alone.hinted(is_split=True)
 
 
 @kernel(2, 2, is_light=True, has_light_tangent=True)
@@ -114,6 +118,9 @@ def cholesky_tangent(ops: Backend, packed: Tensor, tangent: Tensor) -> Tensor:
     factor = unpacked(ops, packed)
     moved = ops.cholesky_tangent(factor, tangent)
     return ops.lower(moved, ops.diagonal(moved) / ops.diagonal(factor))
+
+
+_given_tangent = cholesky_tangent.hinted(is_given=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2))
@@ -126,7 +133,7 @@ def _cholesky_jvp(
     method: Kernel, asymmetry: float | None, primals: tuple, tangents: tuple
 ) -> tuple:
     packed = _cholesky(_beside_tangent, *primals, asymmetry)
-    return packed, cholesky_tangent(packed, *tangents)
+    return packed, _given_tangent(packed, *tangents)
 
 
 def cholesky(
@@ -139,15 +146,22 @@ def cholesky(
     return _cholesky(_alone, matrix, asymmetry)
 
 
+def _flaw(entry: Array, is_above: Array) -> Array:
+    return jnp.where(is_above != 0, abs(entry), zero_or_nan(entry))
+
+
 @kernel(2)
 def pack(ops: Backend, factor: Tensor) -> Tensor:
     """Packs L, negating columns with a negative diagonal; NaN unless L is a factor."""
-    signs = ops.map(lax.sign, ops.diagonal(factor))
-    above = ops.lower(ops.transposed(factor), ops.zeros_like(signs))
-    flaws = ops.map(lax.abs, above).sum(-1).sum(-1) + _zero_if_finite(ops, factor)
+    signs, identity = ops.map(lax.sign, ops.diagonal(factor)), ops.identity(factor)
+    above = ops.lower(1.0 - identity, ops.zeros_like(ops.diagonal(identity))).mT
+    flaws = ops.map(_flaw, factor, above).sum(-1).sum(-1)
     regular = ops.map(lax.abs, signs).sum(-1) - (factor.shape[-1] - 1.0)
     health = regular - ops.map(lax.sign, flaws)
     return repacked(ops, factor * signs[..., None, :], health)
+
+
+pack_given = pack.hinted(is_given=True)
 
 
 def zero_or_nan(x: Array) -> Array:
@@ -161,14 +175,10 @@ def zero_if_finite(ops: Backend, x: Tensor) -> Tensor:
     return ops.map(zero_or_nan, x).sum(-1)
 
 
-def _zero_if_finite(ops: Backend, matrix: Tensor) -> Tensor:
-    return zero_if_finite.formula(ops, matrix).sum(-1)
-
-
 @kernel(2, is_light=True)
 def zero_if_sound(ops: Backend, packed: Tensor) -> Tensor:
     """NaN if the factor holds NaN or ∞."""
-    return _zero_if_finite(ops, ops.lower(packed, ops.diagonal(packed)))
+    return zero_if_finite.formula(ops, ops.lower(packed, ops.diagonal(packed))).sum(-1)
 
 
 def all_finite(x: Float[Array, "*batch dim"]) -> Bool[Array, "*batch"]:
@@ -187,6 +197,35 @@ def expand(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
     """L Lᵀ, or its inverse."""
     factor = unpacked(ops, packed)
     return ops.square(ops.divide(factor, ops.identity(factor)) if inverse else factor, inverse)
+
+
+@kernel(2)
+def main_diagonal(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
+    """The diagonal of `expand`."""
+    return squared_norm(root.formula(ops, packed, inverse=inverse))
+
+
+def _inverse_length(square: Array) -> Array:
+    return lax.rsqrt(jnp.where(square == 0, 1, square))
+
+
+def _one_on_diagonal(entry: Array, identity: Array) -> Array:
+    # A zero loses its sign too.
+    return jnp.where((identity != 0) | (entry == 0), identity, entry)
+
+
+@kernel(2, is_cubic=True)
+def correlation(ops: Backend, matrix: Tensor, *, sign: float) -> Tensor:
+    """±Mᵢⱼ / √(MᵢᵢMⱼⱼ), with 1 on the diagonal and 0 beside a zero there."""
+    scale = ops.map(_inverse_length, ops.diagonal(matrix))
+    cosines = matrix * (sign * scale[..., :, None] * scale[..., None, :])
+    return ops.map(_one_on_diagonal, cosines, ops.identity(matrix))
+
+
+@kernel(1, 1, is_light=True)
+def dot(ops: Backend, x: Tensor, y: Tensor) -> Tensor:
+    """xᵀy, where XLA would reduce a short axis slowly."""
+    return (x * y).sum(-1)
 
 
 @kernel(2, is_light=True, has_light_tangent=True, sweeps=False)
@@ -229,7 +268,7 @@ def matvec(ops: Backend, matrix: Tensor, x: Tensor) -> Tensor:
 
 
 # For a matrix that no unrolled kernel has made, with which it could have fused.
-plain_matvec = kernel(2, 1, unrolls=False)(matvec.formula)
+plain_matvec = matvec.hinted(unrolls=False)
 
 
 @kernel(2, is_cubic=True)
@@ -270,6 +309,14 @@ def has_full_rank(
     return _margin(*lax.stop_gradient((packed, (noise / eps) ** 2)), tolerance=eps) > 0
 
 
+def unless_rank_is_lost(
+    packed: Float[Array, "*batch dim dim"], noise: Float[Array, "*batch dim"]
+) -> Float[Array, "*batch dim dim"]:
+    """The factor if it `has_full_rank`, and NaN if not."""
+    flag = jnp.where(has_full_rank(packed, noise), 1.0, jnp.nan).astype(packed.dtype)
+    return scale_matrix(packed, flag)
+
+
 @kernel(2, 1, unroll_shared=False)
 def apply_block(ops: Backend, packed: Tensor, x: Tensor, *, rows: Rows, columns: Rows) -> Tensor:
     """The block of L Lᵀ on `rows` and `columns`, times x."""
@@ -281,6 +328,9 @@ def apply_block(ops: Backend, packed: Tensor, x: Tensor, *, rows: Rows, columns:
 @kernel(2, 0)
 def scale_matrix(ops: Backend, matrix: Tensor, factor: Tensor) -> Tensor:
     return matrix * factor[..., None, None]
+
+
+scale_result = scale_matrix.hinted(is_final=True)
 
 
 @kernel(1, 0, is_final=True, is_light=True)

@@ -29,7 +29,9 @@ class Hints:
     unrolls: bool = True
     # If not, one matrix and many vectors make a matrix product, however small it is.
     unroll_shared: bool = True
-    # A vector result goes to the caller, not into another kernel.
+    # The last operand comes from the caller, not from another kernel.
+    is_given: bool = False
+    # The result goes to the caller.
     is_final: bool = False
     # It is no longer than a Cholesky factorisation, so it compiles at larger sizes.
     is_light: bool = False
@@ -68,19 +70,23 @@ class Formula:
 
     def run(self, tuning: Tuning, operands: Sequence[Array]) -> list[Array]:
         function = functools.partial(self.function, **dict(self.options))
-        ndim, dtype = len(self.batch), operands[0].dtype
+        ndim, dtype, hints = len(self.batch), operands[0].dtype, self.hints
         if self.unrolls(tuning, operands):
             first = operands[0]
             is_many = count(self.batch) >= tuning.threaded_members
-            if self.hints.is_split and is_many and first.shape[-1] >= tuning.gathered_dim:
+            if hints.is_split and is_many and first.shape[-1] >= tuning.gathered_dim:
                 first = fusion.by_entries(first, ndim)
             entries = (to_entries(x, ndim) for x in (first, *operands[1:]))
-            results = function(Unrolled(dtype), *entries)
-            return [from_entries(r, self.batch, dtype) for r in jax.tree.leaves(results)]
+            results = jax.tree.leaves(function(Unrolled(dtype), *entries))
+            is_stored = hints.is_cubic and is_many and tuning.guides_fusion
+            return [from_entries(r, self.batch, dtype, is_stored) for r in results]
         if (axes := self.lane_axes(tuning, operands)) is not None:
-            results = function(Lanes(), *(to_stack(x, axes, self.batch) for x in operands))
-            stacks = results if isinstance(results, tuple) else (results,)
-            return broadcast_each([from_stack(x, axes, self.batch) for x in stacks], self.shapes)
+            *others, last = operands
+            stacks = [to_stack(x, axes, self.batch) for x in others]
+            results = function(Lanes(), *stacks, to_stack(last, axes, self.batch, hints.is_given))
+            results = results if isinstance(results, tuple) else (results,)
+            arrays = [from_stack(x, axes, self.batch, hints.is_final) for x in results]
+            return broadcast_each(arrays, self.shapes)
         return broadcast_each(jax.tree.leaves(function(Arrays(tuning), *operands)), self.shapes)
 
     def _fits(self, operands: Sequence[Array], dim: int) -> bool:

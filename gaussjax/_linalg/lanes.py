@@ -69,21 +69,31 @@ class Triangle(Stack):
         return Triangle(whole.value, self.below[index], self.pivots[index[:-1]])
 
 
-def to_stack(x: Array, axes: Sequence[int], batch: Shape) -> Stack:
+def _apart(flat: Array) -> Array:
+    """Keeps a reshape out of a transposition, which XLA then does by tiles, three times faster."""
+    return lax.optimization_barrier(fusion.row_major(flat)) if len(flat) > 1 else flat
+
+
+def to_stack(x: Array, axes: Sequence[int], batch: Shape, is_given: bool = False) -> Stack:
     """Merges these batch axes into the lanes."""
     if any(x.shape[axis] > 1 for axis in axes):
         x = jnp.broadcast_to(x, [batch[i] if i in axes else n for i, n in enumerate(x.shape)])
     x = jnp.moveaxis(x, axes, range(len(axes)))
     shape = x.shape[len(axes) :]
     # XLA transposes a matrix several times faster than a stack of them.
-    return Stack(fusion.row_major(x.reshape(-1, math.prod(shape)).T).reshape(*shape, -1))
+    flat = x.reshape(-1, math.prod(shape))
+    return Stack(fusion.row_major((_apart(flat) if is_given else flat).T).reshape(*shape, -1))
 
 
-def from_stack(stack: Stack, axes: Sequence[int], batch: Shape) -> Array:
-    """The inverse of `to_stack`. XLA cancels the pair, so adjacent kernels stay in lanes."""
+def from_stack(stack: Stack, axes: Sequence[int], batch: Shape, is_final: bool = False) -> Array:
+    """The inverse of `to_stack`.
+
+    XLA cancels the pair, so adjacent kernels stay in lanes, unless it `is_given` or `is_final`.
+    """
     members = [batch[axis] for axis in axes]
     x = jnp.broadcast_to(stack.value, (*stack.shape, math.prod(members)))
-    x = fusion.row_major(lax.collapse(x[None], 0, -1)).T.reshape(*members, *stack.shape)
+    flat = fusion.row_major(lax.collapse(x[None], 0, -1)).T
+    x = (_apart(flat) if is_final else flat).reshape(*members, *stack.shape)
     return jnp.moveaxis(x, range(len(axes)), axes)
 
 

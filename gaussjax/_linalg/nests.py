@@ -52,6 +52,11 @@ def less(total: Array, start: Index, stop: Index, term: Callable[[Array], Array]
     return loop(start, stop, lambda k, total: total - term(k), total)
 
 
+def total(like: Array, start: Index, stop: Index, term: Callable[[Array], Array]) -> Array:
+    """The sum of terms that have the shape of `like`'s last axis."""
+    return less(jnp.zeros(like.shape[-1], like.dtype), start, stop, lambda k: -term(k))
+
+
 def everywhere[T](
     shape: Sequence[int], turns: int, body: Callable[[Place, Array, T], T], first: T
 ) -> T:

@@ -196,6 +196,9 @@ class Kernel:
     def __init__(self, formula: Callable[..., Any], ranks: Sequence[int], hints: Hints) -> None:
         self.formula, self.ranks, self.hints = formula, ranks, hints
 
+    def hinted(self, **hints: bool) -> "Kernel":
+        return Kernel(self.formula, self.ranks, dataclasses.replace(self.hints, **hints))
+
     def __call__(self, *operands: Array, **options: Any) -> Any:
         pairs = list(zip(operands, self.ranks, strict=True))
         batch = jnp.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .contraction import positions
 from .underflow import lift
 
 Square = Float[Array, "*batch dim dim"]
@@ -42,7 +41,8 @@ def _reflect(rest: Array, column: Array, entries: Array, pivot: Array) -> tuple[
 
     row = jnp.concatenate([pivot, entries], -2)
     row = row * lift(_total(row * row))
-    place, top, square = positions(row, -2), abs(row).max(-2, keepdims=True), _total(row * row)
+    place = lax.broadcasted_iota(jnp.int32, row.shape, row.ndim - 2)
+    top, square = abs(row).max(-2, keepdims=True), _total(row * row)
     is_pivot = place == jnp.where(abs(row) == top, place, row.shape[-2]).min(-2, keepdims=True)
     # A row with nothing left in it keeps its column as it is.
     row = jnp.where(square == 0, is_pivot.astype(row.dtype), row)

@@ -11,6 +11,9 @@ from .library import matmul
 
 Square = Float[Array, "*#batch dim dim"]
 
+# Two or three are usual.
+_MOST_STEPS = 20
+
 
 def principal_axes(root: Square) -> tuple[Float[Array, "*batch dim"], Square]:
     """Singular values, descending, and left vectors whose largest entry is positive."""
@@ -51,27 +54,48 @@ def _procrustes_jvp(primals: tuple, tangents: tuple) -> tuple:
     return procrustes(a, b), 2 * slopes.sum((-2, -1))
 
 
+def _log_weight(half: Array, log_x: Array) -> Array:
+    """The log-density of log x, for x ~ Gamma(`half`)."""
+    return half * log_x - jnp.exp(log_x) - special.gammaln(half)
+
+
+def _gamma_quantile(level: Array, half: Array) -> Array:
+    """log x, by Newton's method on the logarithm of the smaller tail.
+
+    That is concave in log x, so the steps converge from any start.
+    """
+    info, is_low = jnp.finfo(level.dtype), level < 0.5
+    target = jnp.log(jnp.where(is_low, level, 1 - level))
+    # The series' first term gives a lower bound, which is exact where x underflows.
+    least = (jnp.log(level) + special.gammaln(half + 1)) / half
+    cube_root = 1 - 1 / (9 * half) + special.ndtri(level) / jnp.sqrt(9 * half)
+    start = jnp.maximum(least, jnp.log(half) + 3 * jnp.log(jnp.maximum(cube_root, 0)))
+
+    def improve(carry: tuple) -> tuple:
+        turn, log_x, is_open = carry
+        x = jnp.exp(log_x)
+        # At these other arguments a function returns at once.
+        low = special.gammainc(half, jnp.where(is_open & is_low, x, 0))
+        high = special.gammaincc(half, jnp.where(is_open & ~is_low, x, 0))
+        log_tail = jnp.log(jnp.where(is_low, low, high))
+        step = (target - log_tail) * jnp.exp(log_tail - _log_weight(half, log_x))
+        step = jnp.where(is_open & jnp.isfinite(step), jnp.where(is_low, step, -step), 0)
+        return turn + 1, log_x + step, step * step * (1 + half) ** 0.5 > info.eps
+
+    def goes_on(carry: tuple) -> Array:
+        return (carry[0] < _MOST_STEPS) & carry[2].any()
+
+    return lax.while_loop(goes_on, improve, (0, start, start > jnp.log(info.eps)))[1]
+
+
 @jax.custom_jvp
 def chi_quantile(
     level: Float[Array, "*shape"], degrees: Float[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
     """The radius within which a standard normal vector lies with probability `level`."""
-
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bracket
-        middle = jnp.sqrt(low) * jnp.sqrt(high)
-        # Each tail is compared with its own function, which keeps its digits.
-        short = jnp.where(
-            level < 0.5,
-            special.gammainc(degrees / 2, middle**2 / 2) < level,
-            special.gammaincc(degrees / 2, middle**2 / 2) > 1 - level,
-        )
-        return jnp.where(short, middle, low), jnp.where(short, high, middle)
-
-    info = jnp.finfo(level.dtype)
-    bracket = jnp.full_like(level, info.tiny**0.5), jnp.sqrt(degrees) + 10
-    radius = lax.fori_loop(0, info.nmant + info.nexp, halve, bracket)[1]
-    radius = jnp.where(level == 1, jnp.inf, radius)
+    is_inside = (level > 0) & (level < 1)
+    log_x = _gamma_quantile(jnp.where(is_inside, level, 0.5), jnp.maximum(degrees, 1) / 2)
+    radius = jnp.where(level == 1, jnp.inf, 2**0.5 * jnp.exp(log_x / 2))
     radius = jnp.where((level == 0) | (degrees == 0), 0, radius)
     return jnp.where((level >= 0) & (level <= 1), radius, jnp.nan)
 

@@ -4,7 +4,7 @@ At these sizes a LAPACK call for each member would be mostly overhead.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .contraction import Matrix, Vector, matmul, matvec, offsets, store
-from .nests import WHOLE, Place, everywhere, less, loop
+from .nests import WHOLE, Index, Place, everywhere, less, loop, total
 from .underflow import lift
 
 Entry = Float[Array, " #lanes"]
@@ -56,19 +56,26 @@ def cholesky_cotangent(factor: Matrix, cotangent: Matrix) -> Matrix:
     return everywhere(batch, dim, column, store(cotangent))
 
 
+def _found(
+    at: Place, factor: Matrix, pivots: Vector, x: Array, index: tuple, first: Index, transpose: bool
+) -> Array:
+    """Solves for one entry of x, whose column is zero above its `first` row."""
+    i, *column = index
+
+    def term(k: Array) -> Entry:
+        return at.get(factor, *((k, i) if transpose else (i, k))) * at.get(x, k, *column)
+
+    start, stop = (i + 1, factor.shape[-2]) if transpose else (first, i)
+    return at.put(x, less(at.get(x, *index), start, stop, term) / at.get(pivots, i), *index)
+
+
 def _substitute(factor: Matrix, pivots: Vector, x: Vector, transpose: bool) -> Vector:
     *batch, dim, _ = x.shape
     factor = store(lax.broadcast_to_rank(factor, x.ndim + 1))
     pivots = store(lax.broadcast_to_rank(pivots, x.ndim))
 
     def entry(at: Place, turn: Array, x: Vector) -> Vector:
-        i = dim - 1 - turn if transpose else turn
-
-        def term(k: Array) -> Entry:
-            return at.get(factor, *((k, i) if transpose else (i, k))) * at.get(x, k)
-
-        rest = less(at.get(x, i), i + 1 if transpose else 0, dim if transpose else i, term)
-        return at.put(x, rest / at.get(pivots, i), i)
+        return _found(at, factor, pivots, x, (dim - 1 - turn if transpose else turn,), 0, transpose)
 
     return everywhere(batch, dim, entry, store(x))
 
@@ -91,15 +98,7 @@ def _divide(factor: Matrix, pivots: Vector, x: Matrix, transpose: bool) -> Matri
 
     def row(at: Place, turn: Array, x: Matrix) -> Matrix:
         i = dim - 1 - turn if transpose else turn
-
-        def entry(j: Array, x: Matrix) -> Matrix:
-            def term(k: Array) -> Entry:
-                return at.get(factor, *((k, i) if transpose else (i, k))) * at.get(x, k, j)
-
-            rest = less(at.get(x, i, j), i + 1 if transpose else j, dim if transpose else i, term)
-            return at.put(x, rest / at.get(pivots, i), i, j)
-
-        return loop(0, i + 1, entry, x)
+        return loop(0, i + 1, lambda j, x: _found(at, factor, pivots, x, (i, j), j, transpose), x)
 
     first = store(jnp.where(offsets(x) >= 0, x, 0))
     return everywhere(batch, dim, row, first)
@@ -118,16 +117,16 @@ def divide(factor: Matrix, pivots: Vector, x: Matrix, whole: Matrix) -> Matrix:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def square(triangle: Matrix, transpose: bool) -> Matrix:
     """L Lᵀ or Lᵀ L, in a sixth of the work of a product."""
-    *batch, dim, _, lanes = triangle.shape
-    triangle, zero = store(triangle), jnp.zeros(lanes, triangle.dtype)
+    *batch, dim, _, _ = triangle.shape
+    triangle = store(triangle)
 
     def row(at: Place, i: Array, result: Matrix) -> Matrix:
         def entry(j: Array, result: Matrix) -> Matrix:
-            def add(k: Array, total: Entry) -> Entry:
+            def term(k: Array) -> Entry:
                 a, b = (at.get(triangle, *((k, r) if transpose else (r, k))) for r in (i, j))
-                return total + a * b
+                return a * b
 
-            found = loop(i if transpose else 0, dim if transpose else j + 1, add, zero)
+            found = total(triangle, i if transpose else 0, dim if transpose else j + 1, term)
             return at.put(at.put(result, found, i, j), found, j, i)
 
         return loop(0, i + 1, entry, result)
@@ -147,20 +146,17 @@ def _square_jvp(transpose: bool, primals: tuple, tangents: tuple) -> tuple:
 def triangularize(matrix: Matrix) -> Matrix:
     """The factor of A Aᵀ at full rank, by modified Gram-Schmidt."""
     *batch, dim, columns, lanes = matrix.shape
-    zero = jnp.zeros(lanes, matrix.dtype)
+    over_columns = functools.partial(total, matrix, 0, columns)
 
     def column(at: Place, j: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-        def total(term: Callable[[Array], Entry]) -> Entry:
-            return loop(0, columns, lambda k, total: total + term(k), zero)
-
         a, factor = carry
-        scale = store(lift(total(lambda k: at.get(a, j, k) ** 2)))
-        length = store(jnp.sqrt(total(lambda k: (at.get(a, j, k) * scale) ** 2)))
+        scale = store(lift(over_columns(lambda k: at.get(a, j, k) ** 2)))
+        length = store(jnp.sqrt(over_columns(lambda k: (at.get(a, j, k) * scale) ** 2)))
         pivot, unit = length / scale, store(at.get(a, j) * scale[None] / length[None])
 
         def entry(i: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
             a, factor = carry
-            found = total(lambda k: at.get(a, i, k) * WHOLE.get(unit, k))
+            found = over_columns(lambda k: at.get(a, i, k) * WHOLE.get(unit, k))
             return at.put(a, at.get(a, i) - found[None] * unit, i), at.put(factor, found, i, j)
 
         return loop(j + 1, dim, entry, (a, at.put(factor, pivot, j, j)))

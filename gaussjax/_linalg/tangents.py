@@ -23,20 +23,6 @@ class Products(Backend, Protocol):
         ...
 
 
-class Blocks(Products, Protocol):
-    def cholesky_cotangent(self, factor: Tensor, cotangent: Tensor) -> Tensor:
-        """The symmetric S for which 2 S L is the `cotangent` on and below the diagonal."""
-        ...
-
-    def stored(self, matrix: Tensor) -> Tensor:
-        """The same, worked out once and laid out by rows."""
-        ...
-
-    def placed(self, matrix: Tensor, block: Tensor, row: int, column: int) -> Tensor:
-        """The matrix with this block written into it."""
-        ...
-
-
 def symmetric_part(ops: Backend, matrix: Tensor) -> Tensor:
     return 0.5 * (matrix + ops.transposed(matrix))
 
@@ -45,24 +31,6 @@ def of_cholesky(ops: Products, factor: Tensor, tangent: Tensor) -> Tensor:
     shared, tangent = factor[..., None, :, :], symmetric_part(ops, tangent)
     whitened = ops.solve(shared, ops.solve(shared, tangent).mT)
     return ops.matmul(factor, ops.halved_lower(whitened))
-
-
-def blocked_cotangent(ops: Blocks, factor: Tensor, cotangent: Tensor, width: int) -> Tensor:
-    """Takahashi's recurrence by blocks: a sixth of the work of two solves and a product."""
-    dim, result = factor.shape[-1], ops.zeros_like(cotangent)
-    for start in reversed(range(0, dim, width)):
-        stop = min(start + width, dim)
-        head, corner = factor[..., start:stop, start:stop], cotangent[..., start:stop, start:stop]
-        if stop < dim:
-            tail = factor[..., stop:, start:stop]
-            known = 2.0 * ops.matmul(result[..., stop:, stop:], tail)
-            rest = 0.5 * (cotangent[..., stop:, start:stop] - known)
-            below = ops.stored(ops.solve(head[..., None, :, :], rest, transpose=True))
-            beside = ops.stored(below.mT)
-            result = ops.placed(ops.placed(result, below, stop, start), beside, start, stop)
-            corner = corner - 2.0 * ops.matmul(beside, tail)
-        result = ops.placed(result, ops.cholesky_cotangent(head, corner), start, start)
-    return result
 
 
 def with_transpose(

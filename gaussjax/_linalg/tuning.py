@@ -37,6 +37,8 @@ class Tuning:
     # Up to this many terms, a product or a running sum is written as a plain sum. XLA then
     # compiles a whole loop of them as one function, several times faster.
     summed_terms: int = 2048
+    # Otherwise a running sum is a product with a triangle of ones, up to this length.
+    multiplied_terms: int = 128
     # A factor shared by this many points per coordinate is inverted once.
     inverted_points_per_dim: int = 4
     # Loops over the entries with the batch axis last, in chunks if an array exceeds the cache.

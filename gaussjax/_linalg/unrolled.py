@@ -81,9 +81,19 @@ def to_entries(x: Array, batch_ndim: int) -> np.ndarray:
     return np.array([Entry(lax.reshape(p, batch)) for p in parts]).reshape(1, *core)
 
 
-def from_entries(entries: np.ndarray, batch: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """The inverse of `to_entries`. XLA cancels the pair, so adjacent kernels fuse."""
-    values = [jnp.broadcast_to(_value(entry, dtype), batch) for entry in entries.flat]
+def _stored(entry: Entry | float) -> Entry | float:
+    return Entry(lax.optimization_barrier(entry.value)) if isinstance(entry, Entry) else entry
+
+
+def from_entries(
+    entries: np.ndarray, batch: tuple[int, ...], dtype: DTypeLike, is_stored: bool
+) -> Array:
+    """The inverse of `to_entries`. XLA cancels the pair, so adjacent kernels fuse.
+
+    Otherwise it works out each entry in the scalar loop that interleaves them, unless stored.
+    """
+    listed = map(_stored, entries.flat) if is_stored else entries.flat
+    values = [jnp.broadcast_to(_value(entry, dtype), batch) for entry in listed]
     parts = [lax.reshape(value, (*batch, 1)) for value in values]
     return lax.concatenate(parts, len(batch)).reshape(batch + entries.shape[1:])
 

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._batch import assemble, become
-from .._checks import Faults, checked, not_finite, poison
+from .._checks import Faults, checked, not_finite
 from .._indices import Selection
 from .._inputs import Shape, Values, as_arrays, check_square, common_dtype
 from .._linalg import densities, factors, gram
@@ -54,6 +54,9 @@ class Dense(AbstractMatrix):
 
     def as_array(self, *, inverse: bool = False) -> Square:
         return factors.expand(self.packed, inverse=inverse)
+
+    def main_diagonal(self, *, inverse: bool = False) -> Vector:
+        return factors.main_diagonal(self.packed, inverse=inverse)
 
     def matvec(self, x: Vector, *, inverse: bool = False) -> Vector:
         return factors.apply_matrix(self.packed, x, inverse=inverse)
@@ -106,7 +109,7 @@ def from_root(root: Float[Array, "*batch dim columns"]) -> Dense:
 
 def from_rounded_root(packed: Square, noise: Vector) -> Dense:
     """The factor, or NaN if errors of size `noise` in its rows could explain a pivot."""
-    return from_packed(poison(packed, factors.has_full_rank(packed, noise), 2))
+    return from_packed(factors.unless_rank_is_lost(packed, noise))
 
 
 def asymmetry_tolerance(matrix: Array) -> float:
@@ -149,7 +152,7 @@ def _factorize(matrix: Square, *, name: str, tolerance: float) -> tuple[Dense, F
 @checked
 def from_cholesky(factor: Square) -> tuple[Dense, Faults]:
     check_square(factor, "factor")
-    return from_packed(factors.pack(factor)), lambda: {
+    return from_packed(factors.pack_given(factor)), lambda: {
         **not_finite(factor, "factor", 2),
         "factor is not lower triangular. Transpose an upper factor, take jnp.tril of a "
         "free parameter, or pass a covariance to Gaussian(mean, covariance).": (
