@@ -191,6 +191,9 @@ class Arrays(Backend):
         parts = [jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (columns, factor)]
         return tangents.triangularize(self, method, jnp.concatenate(parts, -1), None)
 
+    def merge(self, first: Matrix, second: Matrix) -> Matrix:
+        return self.triangularize(jnp.concatenate(jnp.broadcast_arrays(first, second), -1))
+
 
 @jax.custom_jvp
 def _chunked_gram(tall: Matrix) -> Matrix:

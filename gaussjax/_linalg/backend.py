@@ -73,3 +73,7 @@ class Backend(Protocol):
     def extend(self, factor: Tensor, columns: Tensor) -> Tensor:
         """The factor of L Lᵀ + X Xᵀ. It has a derivative only at full rank."""
         ...
+
+    def merge(self, first: Tensor, second: Tensor) -> Tensor:
+        """The factor of A Aᵀ + B Bᵀ, for two lower triangular matrices of full rank."""
+        ...

@@ -290,6 +290,12 @@ def extend(ops: Backend, packed: Tensor, columns: Tensor) -> Tensor:
 
 
 @kernel(2, 2, is_cubic=True)
+def merge(ops: Backend, first: Tensor, second: Tensor) -> Tensor:
+    """The packed factor of the sum of two matrices, from their packed factors."""
+    return repacked(ops, ops.merge(unpacked(ops, first), unpacked(ops, second)))
+
+
+@kernel(2, 2, is_cubic=True)
 def compose(ops: Backend, left: Tensor, right: Tensor) -> Tensor:
     """The product of two factors, packed."""
     product = ops.matvec(unpacked(ops, right).mT[..., None, :, :], unpacked(ops, left))

@@ -183,7 +183,8 @@ class Lanes(Backend):
             for i, row in enumerate(rows)
             for j in range(row + sum(earlier > row for earlier in rows[:i]), i, -1)
         ]
-        return self._by_pairs(factor[..., np.asarray(rows), : max(rows) + 1], pairs)
+        chosen, width = np.asarray(rows), max(rows) + 1
+        return self._by_pairs(factor[..., chosen, :width], np.tri(width, dtype=bool)[chosen], pairs)
 
     def triangularize(self, matrix: Stack, weights: Stack | None = None) -> Stack:
         return tangents.triangularize(
@@ -198,9 +199,17 @@ class Lanes(Backend):
         ]
         dim, added = columns.shape[-2:]
         pairs = [(i, i, dim + j) for j in range(added) for i in range(dim)]
-        return self._by_pairs(Stack(jnp.concatenate(parts, -2)), pairs)
+        whole = Stack(jnp.concatenate(parts, -2))
+        return self._by_pairs(whole, np.ones((dim, dim + added), bool), pairs)
 
-    def _by_pairs(self, matrix: Stack, pairs: Sequence[tuple[int, int, int]]) -> Stack:
+    def merge(self, first: Stack, second: Stack) -> Stack:
+        def method(*triangles: Stack) -> Stack:
+            interleaved = jnp.stack(jnp.broadcast_arrays(*(x.value for x in triangles)), -2)
+            return Stack(sweeps.triangularize(lax.collapse(interleaved, -3, -1), stride=2))
+
+        return tangents.merge(self, method, Stack(first.value), Stack(second.value))
+
+    def _by_pairs(self, matrix: Stack, pattern: np.ndarray, pairs: Sequence[sweeps.Pair]) -> Stack:
         return tangents.triangularize(
-            self, lambda x: Stack(sweeps.by_pairs(x.value, pairs=pairs)), matrix, None
+            self, lambda x: Stack(sweeps.by_pairs(x.value, pattern, pairs)), matrix, None
         )

@@ -13,10 +13,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .contraction import Matrix, Vector, matmul, matvec, offsets, store
+from .fusion import as_one
 from .nests import WHOLE, Index, Place, everywhere, less, loop, total
 from .underflow import lift
 
 Entry = Float[Array, " #lanes"]
+# A row, and two columns to mix so that the second has a zero there.
+Pair = tuple[int, int, int]
 
 
 def cholesky(matrix: Matrix) -> Matrix:
@@ -143,52 +146,68 @@ def _square_jvp(transpose: bool, primals: tuple, tangents: tuple) -> tuple:
     return square(triangle, transpose), half + half.swapaxes(-2, -3)
 
 
-def triangularize(matrix: Matrix) -> Matrix:
-    """The factor of A Aᵀ at full rank, by modified Gram-Schmidt."""
+def triangularize(matrix: Matrix, stride: int | None = None) -> Matrix:
+    """The factor of A Aᵀ at full rank, by modified Gram-Schmidt.
+
+    With a `stride`, each row has that many more entries before its zeros than the row above.
+    """
     *batch, dim, columns, lanes = matrix.shape
-    over_columns = functools.partial(total, matrix, 0, columns)
 
     def column(at: Place, j: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-        a, factor = carry
-        scale = store(lift(over_columns(lambda k: at.get(a, j, k) ** 2)))
-        length = store(jnp.sqrt(over_columns(lambda k: (at.get(a, j, k) * scale) ** 2)))
-        pivot, unit = length / scale, store(at.get(a, j) * scale[None] / length[None])
+        (a, factor), width = carry, columns if stride is None else stride * (j + 1)
+        scale = store(lift(total(a, 0, width, lambda k: at.get(a, j, k) ** 2)))
+        length = store(jnp.sqrt(total(a, 0, width, lambda k: (at.get(a, j, k) * scale) ** 2)))
+        a = loop(0, width, lambda k, a: at.put(a, at.get(a, j, k) * scale / length, j, k), a)
 
         def entry(i: Array, carry: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
             a, factor = carry
-            found = over_columns(lambda k: at.get(a, i, k) * WHOLE.get(unit, k))
-            return at.put(a, at.get(a, i) - found[None] * unit, i), at.put(factor, found, i, j)
+            found = total(a, 0, width, lambda k: at.get(a, i, k) * at.get(a, j, k))
 
-        return loop(j + 1, dim, entry, (a, at.put(factor, pivot, j, j)))
+            def take_out(k: Array, a: Matrix) -> Matrix:
+                return at.put(a, store(at.get(a, i, k) - found * at.get(a, j, k)), i, k)
+
+            return loop(0, width, take_out, a), at.put(factor, found, i, j)
+
+        return loop(j + 1, dim, entry, (a, at.put(factor, length / scale, j, j)))
 
     first = store(matrix), jnp.zeros((*batch, dim, dim, lanes), matrix.dtype)
     return everywhere(batch, dim, column, first)[1]
 
 
-def _reflect(at: Place, a: Matrix, i: Array, kept: Array, cleared: Array) -> Matrix:
-    """Mixes two columns from row i down, as if to make the second start with a zero."""
-    x, y = at.get(a, i, kept), at.get(a, i, cleared)
-    scale = store(lift(x * x + y * y))
-    x, y = x * scale, y * scale
-    length = store(jnp.sqrt(x * x + y * y))
-    cosine = store(jnp.where(length == 0, 1, x / length))
-    sine = store(jnp.where(length == 0, 0, y / length))
-
-    def row(r: Array, a: Matrix) -> Matrix:
-        x, y = at.get(a, r, kept), at.get(a, r, cleared)
-        mixed, rest = lax.optimization_barrier((cosine * x + sine * y, sine * x - cosine * y))
-        return at.put(at.put(a, mixed, r, kept), rest, r, cleared)
-
-    return loop(i + 1, a.shape[-3], row, at.put(a, length / scale, i, kept))
+def _plan(pattern: np.ndarray, pairs: Sequence[Pair]) -> tuple[Array, Array]:
+    """Each pair with its span of one list, which holds the later rows that are not zero there."""
+    pattern, steps, rows = pattern.copy(), [], [0]
+    for i, *columns in pairs:
+        mixed = i + 1 + np.flatnonzero(pattern[i + 1 :, columns].any(1))
+        pattern[np.ix_(mixed, columns)] = True
+        steps.append((i, *columns, len(rows), len(rows) + len(mixed)))
+        rows.extend(mixed)
+    return jnp.asarray(np.array(steps, np.int32)), jnp.asarray(np.array(rows, np.int32))
 
 
-def by_pairs(matrix: Matrix, pairs: Sequence[tuple[int, int, int]]) -> Matrix:
-    """The triangle that is left by one reflection for each (row, kept column, cleared column)."""
+def by_pairs(matrix: Matrix, pattern: np.ndarray, pairs: Sequence[Pair]) -> Matrix:
+    """The triangle that one reflection for each pair leaves. Off the `pattern` all are zeros."""
     *batch, dim, _, _ = matrix.shape
-    table = jnp.asarray(pairs, np.int32)
+    steps, rows = _plan(pattern, pairs)
 
-    def step(at: Place, turn: Array, a: Matrix) -> Matrix:
-        return _reflect(at, a, *(WHOLE.get(table, turn, i) for i in range(3)))
+    def reflect(at: Place, turn: Array, a: Matrix) -> Matrix:
+        i, kept, cleared, start, stop = (WHOLE.get(steps, turn, k) for k in range(5))
+        x, y = at.get(a, i, kept), at.get(a, i, cleared)
+        scale = store(lift(x * x + y * y))
+        x, y = x * scale, y * scale
+        length = store(jnp.sqrt(x * x + y * y))
+        cosine = store(jnp.where(length == 0, 1, x / length))
+        sine = store(jnp.where(length == 0, 0, y / length))
 
-    left = (everywhere(batch, len(pairs), step, store(matrix)) if pairs else matrix)[..., :dim, :]
+        def mix(k: Array, a: Matrix) -> Matrix:
+            r = WHOLE.get(rows, k)
+            x, y = at.get(a, r, kept), at.get(a, r, cleared)
+            mixed, rest = lax.optimization_barrier((cosine * x + sine * y, sine * x - cosine * y))
+            return at.put(at.put(a, mixed, r, kept), rest, r, cleared)
+
+        return loop(start, stop, mix, at.put(a, length / scale, i, kept))
+
+    if pairs:
+        matrix = as_one(functools.partial(everywhere, batch, len(pairs), reflect))(store(matrix))
+    left = matrix[..., :dim, :]
     return jnp.where(offsets(left) >= 0, left, 0)

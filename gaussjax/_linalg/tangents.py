@@ -68,5 +68,27 @@ def _triangularize_jvp(ops: Products, method: Method, primals: tuple, tangents: 
     basis, moved = (ops.solve(factor[..., None, :, :], x.mT) for x in (matrix, matrix_dot))
     if weights is not None:
         moved = moved * weights[..., None] + 0.5 * basis * weights_dot[..., None]
-    half = ops.matmul(basis.mT, moved)
-    return factor, ops.matmul(factor, ops.halved_lower(half + half.mT))
+    return factor, _from_half(ops, factor, ops.matmul(basis.mT, moved))
+
+
+def _from_half(ops: Products, factor: Tensor, half: Tensor) -> Tensor:
+    """The tangent of L, where that of L Lᵀ is L (H + Hᵀ) Lᵀ."""
+    return ops.matmul(factor, ops.halved_lower(half + half.mT))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def merge(ops: Products, method: Callable[..., Tensor], first: Tensor, second: Tensor) -> Tensor:
+    """`triangularize` for two triangles side by side, whose zeros spare most of the solves."""
+    return method(first, second)
+
+
+@merge.defjvp
+def _merge_jvp(
+    ops: Products, method: Callable[..., Tensor], primals: tuple, tangents: tuple
+) -> tuple:
+    factor = merge(ops, method, *primals)
+    first, second = (
+        ops.matmul(ops.divide(factor, x), ops.divide(factor, moved).mT)
+        for x, moved in zip(primals, tangents, strict=True)
+    )
+    return factor, _from_half(ops, factor, first + second)

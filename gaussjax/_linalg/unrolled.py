@@ -215,3 +215,6 @@ class Unrolled(Backend):
             for j in range(len(result)):
                 _reflect(result[j:, j], column[j:], any_rank=True)
         return result[None]
+
+    def merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self.triangularize(np.concatenate([first, second], -1))

@@ -37,6 +37,8 @@ def add(*parts: AbstractMatrix) -> AbstractMatrix:
         if columns := [part.factor for part in parts if isinstance(part, LowRank)]:
             return low_rank.from_parts(diagonal, concatenate_broadcast(columns, -1, 2))
         return diagonal
+    if len(parts) == 2 and all(isinstance(x, dense.Dense | AbstractElementwise) for x in parts):
+        return dense.from_packed(factors.merge(*(part.to_dense().packed for part in parts)))
     root = concatenate_broadcast([part.root() for part in parts], -1, 2)
     if any(isinstance(part, Singular) for part in parts):
         least_rank = functools.reduce(jnp.maximum, (part.rank for part in parts))
