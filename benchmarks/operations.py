@@ -152,26 +152,92 @@ _OF_FACTORS = {
 }
 
 
-def _register(name, ours, formula):
-    build = gj.Gaussian.from_cholesky if name in _OF_FACTORS else gj.Gaussian
+def _our_moments(g, x, a):
+    held = g.to_moment()
+    return held.mean, held.covariance
 
+
+def _our_marginal(g, x, a):
+    held = g.marginal(slice(1, None, 2))
+    return held.eta, held.precision
+
+
+def _schur(eta, p, x, a):
+    factor = jnp.linalg.cholesky(p[..., ::2, ::2])
+    columns = jnp.concatenate([p[..., ::2, 1::2], eta[..., ::2, None]], -1)
+    half = linalg.solve_triangular(factor, columns, lower=True)
+    taken = _times(half[..., :-1].mT, half)
+    return eta[..., 1::2] - taken[..., -1], p[..., 1::2, 1::2] - taken[..., :-1]
+
+
+def _whiten_by_precision(eta, p, x, a):
+    return _apply(jnp.linalg.cholesky(p).mT, x) - _whiten(0, p, eta, a)
+
+
+def _colorize_by_precision(eta, p, x, a):
+    columns = (x + _whiten(0, p, eta, a))[..., None]
+    return linalg.solve_triangular(jnp.linalg.cholesky(p), columns, lower=True, trans=1)[..., 0]
+
+
+def _affine_by_precision(eta, p, x, a):
+    half = linalg.solve_triangular(jnp.linalg.cholesky(p), a.mT, lower=True)
+    return jnp.linalg.cholesky(_times(half.mT, half))
+
+
+def _variance_by_precision(eta, p, x, a):
+    identity = jnp.broadcast_to(jnp.eye(p.shape[-1]), p.shape)
+    return (linalg.solve_triangular(jnp.linalg.cholesky(p), identity, lower=True) ** 2).sum(-2)
+
+
+def _our_update(g, x, a):
+    held = _sensor(a).update(g, x[..., : a.shape[-2]]).posterior
+    return held.eta, held.matrix.cholesky()
+
+
+def _update_by_precision(eta, p, x, a):
+    return eta + _apply(a.mT, x[..., : a.shape[-2]]), jnp.linalg.cholesky(p + _times(a.mT, a))
+
+
+def _convolve_by_precision(eta, p, x, a):
+    return _OPERATIONS["convolve"][1](None, _inverse(p), x, a)
+
+
+# The formulas are of η and a precision.
+_OF_PRECISIONS = {
+    "information_entropy": (
+        _OPERATIONS["entropy"][0],
+        lambda eta, p, x, a: x.shape[-1] * np.log(2 * np.pi * np.e).item() - _entropy(eta, p, x, a),
+    ),
+    "information_whiten": (_OPERATIONS["whiten"][0], _whiten_by_precision),
+    "information_colorize": (_OPERATIONS["colorize"][0], _colorize_by_precision),
+    "information_variance": (lambda g, x, a: g.variance, _variance_by_precision),
+    "information_affine": (_OPERATIONS["affine"][0], _affine_by_precision),
+    "information_marginal": (_our_marginal, _schur),
+    "information_convolve": (_OPERATIONS["convolve"][0], _convolve_by_precision),
+    "information_update": (_our_update, _update_by_precision),
+    "information_to_moment": (_our_moments, _OPERATIONS["to_information"][1]),
+}
+
+
+def _register(name, ours, formula, build, prepare, gradient):
     def make(inputs, count, dim):
         data = [inputs.normal(count, dim), inputs.normal(count, dim // 2, dim)]
         functions = {OURS: lambda m, c, x, a: ours(build(m, c), x, a), HAND: formula}
-        mean, matrix = inputs.gaussian(dim, count)
-        return (
-            [mean, np.linalg.cholesky(matrix) if name in _OF_FACTORS else matrix],
-            data,
-            functions,
-        )
+        vector, matrix = inputs.gaussian(dim, count)
+        return [vector, prepare(matrix)], data, functions
 
     make.__name__ = name
+    case((20_021, 5), (1_013, 27), gradient=gradient, mapped=True)(make)
+
+
+for _table, *_way in (
+    (_OPERATIONS, gj.Gaussian, np.asarray, True),
+    (_OF_PRECISIONS, gj.InformationGaussian, np.asarray, False),
     # Above a factor's diagonal, the formula has a gradient and a Gaussian has none.
-    case((20_021, 5), (1_013, 27), gradient=name not in _OF_FACTORS, mapped=True)(make)
-
-
-for _name, _pair in (_OPERATIONS | _OF_FACTORS).items():
-    _register(_name, *_pair)
+    (_OF_FACTORS, gj.Gaussian.from_cholesky, np.linalg.cholesky, False),
+):
+    for _name, _pair in _table.items():
+        _register(_name, *_pair, *_way)
 
 
 @case((200_003, 7), (20_021, 131))

@@ -3,9 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import jax.numpy as jnp
+from jaxtyping import Array
+
 # A JAX array for `Arrays`, a NumPy array of `Entry` objects for `Unrolled`. Both have
 # arithmetic, indexing, `.sum`, `.mT` and `.diagonal`, and broadcast over leading axes.
 Tensor = Any
+
+
+def average_if_close(entry: Array, mirror: Array, allowed: Array) -> Array:
+    return jnp.where(abs(entry - mirror) <= allowed, 0.5 * (entry + mirror), jnp.nan)
 
 
 class Backend(Protocol):
@@ -41,6 +48,10 @@ class Backend(Protocol):
         """A x."""
         ...
 
+    def vecmat(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """Aᵀ x."""
+        return self.matvec(matrix.mT, x)
+
     def solve(self, factor: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
         """L⁻¹ x or L⁻ᵀ x, for a lower triangular L."""
         ...
@@ -57,6 +68,14 @@ class Backend(Protocol):
     def cholesky(self, matrix: Tensor) -> Tensor:
         """The factor L of a symmetric matrix, not finite unless that is positive."""
         ...
+
+    def symmetrize(self, matrix: Tensor, scale: Tensor) -> Tensor:
+        """(A + Aᵀ)/2, with NaN where the two differ by more than `scale`ᵢ `scale`ⱼ."""
+        allowed = scale[..., :, None] * scale[..., None, :]
+        return self.map(average_if_close, matrix, self.transposed(matrix), allowed)
+
+    def symmetric_cholesky(self, matrix: Tensor, scale: Tensor) -> Tensor:
+        return self.cholesky(self.symmetrize(matrix, scale))
 
     def cholesky_tangent(self, factor: Tensor, tangent: Tensor) -> Tensor:
         """The lower triangular dL for which dL Lᵀ + L dLᵀ is the `tangent`, symmetrised."""

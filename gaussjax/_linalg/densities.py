@@ -51,7 +51,7 @@ def completed_square(
 ) -> Tensor:
     """|Lᵀx − L⁻¹ linear|², minus log det L Lᵀ if asked."""
     factor = unpacked(ops, packed)
-    whitened = ops.matvec(factor.mT, x) - ops.solve(factor, linear)
+    whitened = ops.vecmat(x, factor) - ops.solve(factor, linear)
     return _score(ops, packed, whitened, x, linear, -int(with_determinant))
 
 
@@ -125,7 +125,7 @@ def divergence(
         ops.solve(factor, ops.solve(factor, vector), transpose=True)
         for factor, vector in ((p_factor, p_vector), (q_factor, q_vector))
     )
-    gap = ops.matvec(q_factor.mT, p_mean - q_mean)
+    gap = ops.vecmat(p_mean - q_mean, q_factor)
     return 0.5 * (_factor_mismatch(ops, q, p) + squared_norm(gap)) + flaw
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .backend import Backend, Tensor
+from .backend import Backend, Tensor, average_if_close
 from .program import Kernel, kernel
 from .tuning import SHORT_SUM
 
@@ -77,18 +77,14 @@ def _rank_margin(ops: Backend, factor: Tensor, variance: Tensor, tolerance: floa
     return (start * start - grown * (grown * variance)).sum(-1)
 
 
-def _average_if_close(entry: Array, mirror: Array, allowed: Array) -> Array:
-    return jnp.where(lax.abs(entry - mirror) <= allowed, 0.5 * (entry + mirror), jnp.nan)
+def _slack(ops: Backend, variance: Tensor, tolerance: float) -> Tensor:
+    return ops.map(lambda x: lax.sqrt(tolerance * abs(x)), variance)
 
 
-def _symmetrize(ops: Backend, matrix: Tensor, *, tolerance: float) -> Tensor:
+@kernel(2)
+def symmetrize(ops: Backend, matrix: Tensor, *, tolerance: float) -> Tensor:
     """(A + Aᵀ)/2, with NaN where the two differ by over `tolerance` in correlation."""
-    scale = ops.map(lambda x: lax.sqrt(tolerance * abs(x)), ops.diagonal(matrix))
-    allowed = scale[..., :, None] * scale[..., None, :]
-    return ops.map(_average_if_close, matrix, ops.transposed(matrix), allowed)
-
-
-symmetrize = kernel(2)(_symmetrize)
+    return ops.symmetrize(matrix, _slack(ops, ops.diagonal(matrix), tolerance))
 
 
 def symmetrize_indefinite(
@@ -96,16 +92,18 @@ def symmetrize_indefinite(
 ) -> Float[Array, "*batch dim dim"]:
     """`symmetrize` where the diagonal may vanish, so each row's largest entry sets the scale."""
     scale = jnp.sqrt(tolerance * abs(lax.stop_gradient(matrix)).max(-1))
-    return _average_if_close(matrix, matrix.mT, scale[..., :, None] * scale[..., None, :])
+    return average_if_close(matrix, matrix.mT, scale[..., :, None] * scale[..., None, :])
 
 
 def _checked_cholesky(
     ops: Backend, matrix: Tensor, *, asymmetry: float | None, eps: float
 ) -> Tensor:
-    factor = ops.cholesky(
-        matrix if asymmetry is None else _symmetrize(ops, matrix, tolerance=asymmetry)
-    )
-    margin = _rank_margin(ops, factor, ops.diagonal(matrix), (_SINGULAR_ULPS * eps) ** 0.5)
+    variance = ops.diagonal(matrix)
+    if asymmetry is None:
+        factor = ops.cholesky(matrix)
+    else:
+        factor = ops.symmetric_cholesky(matrix, _slack(ops, variance, asymmetry))
+    margin = _rank_margin(ops, factor, variance, (_SINGULAR_ULPS * eps) ** 0.5)
     return repacked(ops, factor, margin)
 
 
@@ -242,7 +240,7 @@ def apply_factor(
     factor = unpacked(ops, packed)
     if inverse:
         return ops.solve(factor, x, transpose)
-    return ops.matvec(factor.mT if transpose else factor, x)
+    return ops.vecmat(x, factor) if transpose else ops.matvec(factor, x)
 
 
 def solve_rows(
@@ -298,7 +296,7 @@ def merge(ops: Backend, first: Tensor, second: Tensor) -> Tensor:
 @kernel(2, 2, is_cubic=True)
 def compose(ops: Backend, left: Tensor, right: Tensor) -> Tensor:
     """The product of two factors, packed."""
-    product = ops.matvec(unpacked(ops, right).mT[..., None, :, :], unpacked(ops, left))
+    product = ops.vecmat(unpacked(ops, left), unpacked(ops, right)[..., None, :, :])
     return ops.lower(product, ops.diagonal(left) + ops.diagonal(right))
 
 
@@ -327,7 +325,7 @@ def unless_rank_is_lost(
 def apply_block(ops: Backend, packed: Tensor, x: Tensor, *, rows: Rows, columns: Rows) -> Tensor:
     """The block of L Lᵀ on `rows` and `columns`, times x."""
     factor = unpacked(ops, packed)
-    half = ops.matvec(factor[..., np.asarray(columns), :].mT, x)
+    half = ops.vecmat(x, factor[..., np.asarray(columns), :])
     return ops.matvec(factor[..., np.asarray(rows), :], half)
 
 

@@ -71,7 +71,8 @@ class Triangle(Stack):
 
 def _apart(flat: Array) -> Array:
     """Keeps a reshape out of a transposition, which XLA then does by tiles, three times faster."""
-    return lax.optimization_barrier(fusion.row_major(flat)) if len(flat) > 1 else flat
+    # The layout is fixed on both sides, for the sake of the reverse pass.
+    return fusion.row_major(contraction.store(flat)) if len(flat) > 1 else flat
 
 
 def to_stack(x: Array, axes: Sequence[int], batch: Shape, is_given: bool = False) -> Stack:
@@ -130,7 +131,8 @@ class Lanes(Backend):
     def diagonal(self, matrix: Stack) -> Stack:
         if isinstance(matrix, Triangle):
             return matrix.pivots
-        return Stack(fusion.linear(_diagonal, _on_diagonal, matrix.value))
+        # Stored, so that a loop may go on to overwrite the matrix.
+        return Stack(contraction.store(fusion.linear(_diagonal, _on_diagonal, matrix.value)))
 
     def lower(self, matrix: Stack, diagonal: Stack) -> Stack:
         below, rest = _below(matrix), fusion.linear(_on_diagonal, _diagonal, diagonal.value)
@@ -149,6 +151,9 @@ class Lanes(Backend):
     def matvec(self, matrix: Stack, x: Stack) -> Stack:
         return Stack(contraction.matvec(matrix.value, x.value))
 
+    def vecmat(self, x: Stack, matrix: Stack) -> Stack:
+        return Stack(contraction.contract(matrix.value, x.value[..., None, :], -3).squeeze(-3))
+
     def matmul(self, a: Stack, b: Stack) -> Stack:
         return Stack(contraction.matmul(a.value, b.value))
 
@@ -164,7 +169,12 @@ class Lanes(Backend):
         return Stack(sweeps.square(triangle.value, transpose))
 
     def cholesky(self, matrix: Stack) -> Stack:
-        factor = Stack(sweeps.cholesky(matrix.value))
+        return self._triangle(Stack(sweeps.cholesky(matrix.value)))
+
+    def symmetric_cholesky(self, matrix: Stack, scale: Stack) -> Stack:
+        return self._triangle(Stack(sweeps.cholesky(matrix.value, contraction.store(scale.value))))
+
+    def _triangle(self, factor: Stack) -> Stack:
         return self.lower(factor, self.diagonal(factor))
 
     def cholesky_tangent(self, factor: Stack, tangent: Stack) -> Stack:

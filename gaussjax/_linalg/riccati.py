@@ -55,7 +55,7 @@ class Solution(NamedTuple):
 def _push(ops: Backend, noise: Tensor, matrix: Tensor, root: Tensor) -> Tensor:
     """The lower triangular root of N Nᵀ + F C Cᵀ Fᵀ, for a lower triangular N."""
     noise = ops.lower(noise, ops.diagonal(noise))
-    return ops.extend(noise, ops.matvec(root.mT[..., None, :, :], matrix))
+    return ops.extend(noise, ops.vecmat(matrix, root[..., None, :, :]))
 
 
 @kernel(2, 2, is_cubic=True)

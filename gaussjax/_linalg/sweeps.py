@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .backend import average_if_close
 from .contraction import Matrix, Vector, matmul, matvec, offsets, store
 from .fusion import as_one
 from .nests import WHOLE, Index, Place, everywhere, less, loop, total
@@ -22,13 +23,21 @@ Entry = Float[Array, " #lanes"]
 Pair = tuple[int, int, int]
 
 
-def cholesky(matrix: Matrix) -> Matrix:
-    """The factor on and below the diagonal, with anything above it."""
+def cholesky(matrix: Matrix, scale: Vector | None = None) -> Matrix:
+    """The factor on and below the diagonal, with anything above it.
+
+    Given a `scale`, it symmetrises each entry as it gets there, which spares a pass and a copy.
+    """
     *batch, dim, _, lanes = matrix.shape
 
     def row(at: Place, i: Array, carry: tuple[Matrix, Vector]) -> tuple[Matrix, Vector]:
         def rest(a: Matrix, j: Array) -> Entry:
-            return less(at.get(a, i, j), 0, j, lambda k: at.get(a, i, k) * at.get(a, j, k))
+            entry = at.get(a, i, j)
+            if scale is not None:
+                entry = average_if_close(
+                    entry, at.get(a, j, i), at.get(scale, i) * at.get(scale, j)
+                )
+            return less(entry, 0, j, lambda k: at.get(a, i, k) * at.get(a, j, k))
 
         a, inverses = carry
         a = loop(0, i, lambda j, a: at.put(a, rest(a, j) * WHOLE.get(inverses, j), i, j), a)

@@ -26,7 +26,7 @@ def _absorb(ops: Backend, root: Tensor, row: Tensor) -> tuple[Tensor, Tensor, Te
     It is a sweep of Givens rotations in closed form, so a variance shrinks by a ratio
     and not by a difference.
     """
-    loadings = ops.matvec(root.mT, row)
+    loadings = ops.vecmat(row, root)
     shares = root * loadings[..., None, :]
     after = 1.0 + ops.later_sums(loadings * loadings)
     through = after + loadings * loadings
