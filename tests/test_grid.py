@@ -125,3 +125,9 @@ def test_confidence_radius_in_the_tails(dim):
     levels = np.float32([0, 1e-6, 0.01, 0.5, 0.999999, 1])
     radius = gj.Gaussian.standard(dim).confidence_radius(levels)
     np.testing.assert_allclose(radius, stats.chi.ppf(np.float64(levels), dim), rtol=2e-5)
+
+
+def test_confidence_radius_where_its_square_underflows():
+    levels = np.float32([1e-18, 1e-25, 1e-36])
+    radius = gj.Gaussian.standard(1).confidence_radius(levels)
+    np.testing.assert_allclose(radius, levels * np.sqrt(np.pi / 2), rtol=2e-5)

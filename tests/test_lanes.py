@@ -101,6 +101,30 @@ def test_a_gradient_in_chunks():
     assert_close(found, ((pull[:, None] * pull[..., None] - precision) / 2, pull.sum(0)))
 
 
+@pytest.mark.parametrize(("members", "dim"), [(MEMBERS, 11), (CPU.threaded_members + 1, 3)])
+@pytest.mark.sampled(every=2)
+def test_the_gradient_of_a_sum_with_shared_noise(members, dim):
+    rng = np.random.default_rng(dim)
+    mean, covariance = parameters(rng, (members,), dim)
+    variance = np.float32(rng.uniform(1, 2, dim))
+
+    def total(covariance, variance):
+        noise = gj.Gaussian.diagonal(mean[0], variance=variance)
+        return gj.Gaussian(mean, covariance).convolve(noise).entropy().sum()
+
+    slopes = np.linalg.inv(np.float64(covariance) + np.diag(variance)) / 2
+    found = jax.jit(jax.grad(total, (0, 1)))(covariance, variance)
+    assert_close(found, (slopes, slopes.sum(0).diagonal()))
+
+
+@pytest.mark.parametrize(("members", "dim"), [(MEMBERS, 11), (CPU.unrolled_members, 3), (6, 70)])
+def test_each_flaw_of_a_factor_marks_its_member(members, dim):
+    factor = np.linalg.cholesky(parameters(np.random.default_rng(dim), (members,), dim)[1])
+    factor[0, 0, -1], factor[1, -1, 0], factor[2, -1, 0], factor[3, 1, 1] = 1e-30, np.inf, np.nan, 0
+    g = jax.jit(gj.Gaussian.from_cholesky)(np.zeros(dim, np.float32), factor)
+    assert np.isnan(g.matrix.log_determinant()).tolist() == [True] * 4 + [False] * (members - 4)
+
+
 @pytest.mark.parametrize("batch", [(), (MEMBERS,)])
 @pytest.mark.sampled(every=2)
 def test_a_thin_direction_survives_reordering(batch):
@@ -112,8 +136,8 @@ def test_a_thin_direction_survives_reordering(batch):
 
 
 @pytest.mark.parametrize(("members", "dim"), [(200, 13), (5, 21), (MEMBERS, CPU.cubic_dim)])
-@pytest.mark.parametrize("name", ["affine", "marginal", "predict"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("name", ["affine", "marginal", "predict", "convolve"])
+@pytest.mark.sampled(every=3)
 def test_ill_conditioned_factor_is_like_lapack(name, members, dim):
     rng = np.random.default_rng(dim)
     covariances = positive_definite(rng, (2, members), dim, condition=1e6)
@@ -124,12 +148,14 @@ def test_ill_conditioned_factor_is_like_lapack(name, members, dim):
     elif name == "marginal":
         order = rng.permutation(dim)
         ours, matrix = g.marginal(order), np.eye(dim)[order]
-    else:
+    elif name == "predict":
         ours = gj.LinearGaussian(matrix, None, noise.matrix).predict(g)
+    else:
+        ours, matrix = g.convolve(noise), np.eye(dim)
 
     def lapack(dtype):
         root = matrix.astype(dtype) @ np.asarray(g.cholesky, dtype)
-        if name == "predict":
+        if name in ("predict", "convolve"):
             root = np.concatenate([root, np.asarray(noise.cholesky, dtype)], -1)
         factor = linalg.qr(root.mT, mode="r")[0][:, :dim].mT
         return factor * np.sign(factor.diagonal(0, -2, -1))[:, None]

@@ -83,9 +83,9 @@ class Formula:
         if (axes := self.lane_axes(tuning, operands)) is not None:
             *others, last = operands
             stacks = [to_stack(x, axes, self.batch) for x in others]
-            results = function(Lanes(), *stacks, to_stack(last, axes, self.batch, hints.is_given))
-            results = results if isinstance(results, tuple) else (results,)
-            arrays = [from_stack(x, axes, self.batch, hints.is_final) for x in results]
+            found = function(Lanes(), *stacks, to_stack(last, axes, self.batch, hints.is_given))
+            stacks = list(found) if isinstance(found, tuple) else [found]
+            arrays = [from_stack(x, axes, self.batch, hints.is_final) for x in stacks]
             return broadcast_each(arrays, self.shapes)
         return broadcast_each(jax.tree.leaves(function(Arrays(tuning), *operands)), self.shapes)
 

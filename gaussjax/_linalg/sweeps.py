@@ -216,7 +216,10 @@ def by_pairs(matrix: Matrix, pattern: np.ndarray, pairs: Sequence[Pair]) -> Matr
 
         return loop(start, stop, mix, at.put(a, length / scale, i, kept))
 
+    def step(at: Place, turn: Array, a: Matrix) -> Matrix:
+        return as_one(functools.partial(reflect, at))(turn, a)
+
     if pairs:
-        matrix = as_one(functools.partial(everywhere, batch, len(pairs), reflect))(store(matrix))
+        matrix = everywhere(batch, len(pairs), step, store(matrix))
     left = matrix[..., :dim, :]
     return jnp.where(offsets(left) >= 0, left, 0)
