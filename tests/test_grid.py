@@ -131,3 +131,21 @@ def test_confidence_radius_where_its_square_underflows():
     levels = np.float32([1e-18, 1e-25, 1e-36])
     radius = gj.Gaussian.standard(1).confidence_radius(levels)
     np.testing.assert_allclose(radius, levels * np.sqrt(np.pi / 2), rtol=2e-5)
+
+
+@pytest.mark.parametrize("dim", [100, 400])
+def test_confidence_radius_at_the_smallest_levels(dim):
+    levels = np.float32([2e-38, 1e-37, 1e-30])
+    radius = gj.Gaussian.standard(dim).confidence_radius(levels)
+    np.testing.assert_allclose(radius, stats.chi.ppf(np.float64(levels), dim), rtol=2e-5)
+
+
+def test_correlations_at_extreme_scales():
+    def correlations(factor):
+        g = gj.Gaussian.from_cholesky(jnp.zeros(2), jnp.tril(factor))
+        return jnp.stack([g.correlation[0, 1], g.partial_correlation[0, 1]])
+
+    factor, slopes = np.float32([[1, 0], [0.6, 0.8]]), jax.jit(jax.jacrev(correlations))
+    for scale in (1e-16, 1e16):
+        assert_close(slopes(factor * scale) * scale, [[[0, 0], [0.64, -0.48]]] * 2)
+    assert_close(correlations(factor * 1e19)[0], 0.6)

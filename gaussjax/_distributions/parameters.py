@@ -1,6 +1,6 @@
 """What a Gaussian holds, and the parameters that can be read from it."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, DTypeLike
 from .._batch import AbstractBatch, aligned, assemble, joint_shape
 from .._checks import Faults, checked, compiled, not_finite, poison
 from .._indices import observed
-from .._inputs import Shape, Values, as_array, check_event, check_vector, promote
+from .._inputs import Shape, Values, as_array, check_event, check_vector
 from .._linalg import factors
 from .._matrices.base import AbstractMatrix, Mask, Square, Vector
 
@@ -176,8 +176,13 @@ def build[G: AbstractParameters](
             f"{vector.shape[-1]} × {vector.shape[-1]}, got {matrix.dim} × {matrix.dim}."
         )
     joint_shape(**{names[0]: vector.shape[:-1], names[1]: matrix.batch_shape})
-    # Not compiled, which outside `jit` would copy the matrix.
-    return cls._of(*promote((finite_values(vector, name=names[0], core_ndim=1), matrix)))
+    return _join(finite_values(vector, name=names[0], core_ndim=1), matrix, cls=cls)
+
+
+@compiled
+def _join(vector: Vector, matrix: AbstractMatrix, *, cls: Any) -> Any:
+    """Compiled, so that the leaves are the Gaussian's own, with one dtype and one sharding."""
+    return cls._of(vector, matrix)
 
 
 @checked

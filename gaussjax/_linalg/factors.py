@@ -204,7 +204,13 @@ def main_diagonal(ops: Backend, packed: Tensor, *, inverse: bool) -> Tensor:
 
 
 def _inverse_length(square: Array) -> Array:
-    return lax.rsqrt(jnp.where(square == 0, 1, square))
+    # The derivative of `rsqrt` would leave the range of floats long before its value.
+    return 1 / lax.sqrt(jnp.where(square == 0, 1, square))
+
+
+def _scaled(entry: Array, a: Array, b: Array) -> Array:
+    """One factor at a time, as a b may underflow, and in an order that keeps the symmetry."""
+    return entry * jnp.where(a > b, a, b) * jnp.where(a > b, b, a)
 
 
 def _one_on_diagonal(entry: Array, identity: Array) -> Array:
@@ -216,7 +222,7 @@ def _one_on_diagonal(entry: Array, identity: Array) -> Array:
 def correlation(ops: Backend, matrix: Tensor, *, sign: float) -> Tensor:
     """±Mᵢⱼ / √(MᵢᵢMⱼⱼ), with 1 on the diagonal and 0 beside a zero there."""
     scale = ops.map(_inverse_length, ops.diagonal(matrix))
-    cosines = matrix * (sign * scale[..., :, None] * scale[..., None, :])
+    cosines = sign * ops.map(_scaled, matrix, scale[..., :, None], scale[..., None, :])
     return ops.map(_one_on_diagonal, cosines, ops.identity(matrix))
 
 

@@ -1,5 +1,7 @@
 """What needs singular values, and the quantiles of the chi distribution."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -62,7 +64,7 @@ def _log_weight(half: Array, log_x: Array) -> Array:
 def _gamma_quantile(level: Array, half: Array) -> Array:
     """log x, by Newton's method on the logarithm of the smaller tail.
 
-    That is concave in log x, so the steps converge from any start.
+    That is concave in log x, so the steps overshoot at most once.
     """
     info, is_low = jnp.finfo(level.dtype), level < 0.5
     target = jnp.log(jnp.where(is_low, level, 1 - level))
@@ -77,8 +79,11 @@ def _gamma_quantile(level: Array, half: Array) -> Array:
         # At these other arguments a function returns at once.
         low = special.gammainc(half, jnp.where(is_open & is_low, x, 0))
         high = special.gammaincc(half, jnp.where(is_open & ~is_low, x, 0))
-        log_tail = jnp.log(jnp.where(is_low, low, high))
-        step = (target - log_tail) * jnp.exp(log_tail - _log_weight(half, log_x))
+        log_weight = _log_weight(half, log_x)
+        # Where the lower tail underflows, its series is nearly geometric.
+        far = log_weight - jnp.log(half - x * half / (half + 1))
+        log_tail = jnp.where(is_low & (low == 0), far, jnp.log(jnp.where(is_low, low, high)))
+        step = (target - log_tail) * jnp.exp(log_tail - log_weight)
         step = jnp.where(is_open & jnp.isfinite(step), jnp.where(is_low, step, -step), 0)
         return turn + 1, log_x + step, step * step * (1 + half) ** 0.5 > info.eps
 
@@ -95,7 +100,7 @@ def chi_quantile(
     """The radius within which a standard normal vector lies with probability `level`."""
     is_inside = (level > 0) & (level < 1)
     log_x = _gamma_quantile(jnp.where(is_inside, level, 0.5), jnp.maximum(degrees, 1) / 2)
-    radius = jnp.where(level == 1, jnp.inf, 2**0.5 * jnp.exp(log_x / 2))
+    radius = jnp.where(level == 1, jnp.inf, jnp.exp((log_x + math.log(2)) / 2))
     radius = jnp.where((level == 0) | (degrees == 0), 0, radius)
     return jnp.where((level >= 0) & (level <= 1), radius, jnp.nan)
 
